@@ -1,0 +1,1 @@
+"""Measurements of the scanner. Not installed; run from a checkout with `python -m`."""

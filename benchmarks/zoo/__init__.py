@@ -1,0 +1,1 @@
+"""Seeded clean and backdoored classifiers to measure detection on."""

@@ -1,0 +1,3 @@
+from univbd_onnx.cli import main
+
+raise SystemExit(main())

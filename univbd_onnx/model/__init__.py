@@ -1,0 +1,1 @@
+"""An ONNX file becomes a classifier that torch can differentiate and onnxruntime can check."""

@@ -1,0 +1,45 @@
+"""The seam between a model and the search: RGB pixels in 0..1 go in, logits come out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from univbd_onnx.model.network import Network
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What black and white become at the model's input, in the order of its channels."""
+
+    lower: tuple[float, ...]
+    upper: tuple[float, ...]
+    bgr: bool = False
+
+
+class Classifier:
+    """A network in one input domain. Nothing beyond this class knows about layouts, opsets or normalisation."""
+
+    def __init__(self, network: Network, domain: Domain) -> None:
+        self.network, self.domain = network, domain
+        self.shape, self.classes, self.device = network.layout.shape, network.classes, network.device
+        self.bytes_per_image = network.program.bytes_per_run // network.layout.batch
+        lower, upper = (
+            torch.tensor(bound, device=self.device)[:, None, None] for bound in (domain.lower, domain.upper)
+        )
+        self._lower, self._span = lower.float(), (upper - lower).float()
+        self._plain = set(domain.lower) == {0} and set(domain.upper) == {1}
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Logits (N, K) of pixels (N, C, H, W)."""
+        return self.network(self.encode(pixels))
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Pixels in the model's own units."""
+        pixels = pixels.flip(1) if self.domain.bgr else pixels
+        return pixels if self._plain else torch.addcmul(self._lower, pixels, self._span)
+
+    def cross_check(self, pixels: Tensor) -> tuple[np.ndarray, float]:
+        """onnxruntime's logits and the converted model's error. Raises ScanError if that is too large."""
+        return self.network.cross_check(self.encode(pixels.to(self.device)))

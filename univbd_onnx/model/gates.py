@@ -1,0 +1,118 @@
+"""Hard decisions on the pixels. Gradients do not cross them, so the search cannot see what they do.
+
+A comparison is harmless where it only picks between the pieces of a continuous activation, as in
+`Where(x > 0, x, exp(x) - 1)`. Rounding is harmless where it is fine, as in quantisation.
+"""
+
+import torch
+from onnx import GraphProto
+from torch import Tensor
+
+from univbd_onnx.model.graph import ancestors, describe
+from univbd_onnx.model.head import dependants
+from univbd_onnx.model.operators.stock import STOCK
+from univbd_onnx.model.program import INPUT, Program, Step
+from univbd_onnx.model.tensors import torch_dtype
+
+_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_SWITCHES = _COMPARISONS | {"Sign", "IsNaN", "IsInf", "ThresholdedRelu", "Shrink"}
+_DISCRETE = {"If", "ArgMax", "ArgMin", "Hardmax", "Mod", "OneHot"}
+_INDEXED = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
+_ELEMENTWISE = (STOCK - {"Concat", "Einsum", "MatMul", "Transpose"}) | _SWITCHES | {
+    "Cast", "CastLike", "Clip", "Identity", "Max", "Min", "Pow", "PRelu", "Sqrt", "Sum",
+}  # fmt: skip
+_FINE_ROUNDING = 16  # distinct results on ordinary pictures
+_LARGEST_JUMP = 1e-3
+
+
+def hard_gates(program: Program, inputs: Tensor) -> list[str]:
+    """The nodes before the logits that decide something abruptly. `inputs` (runs, *dims) are ordinary pictures."""
+    activations = _Activations(program)
+    read = {number for step in program.steps for number in step.inputs}
+    roundings = [step for step in program.steps if _rounds(step, program)]
+    coarse = _coarse(roundings, program, inputs)
+
+    def is_gate(step: Step) -> bool:
+        op = step.node.op_type
+        if op in _SWITCHES or (op in ("Cast", "CastLike") and program.live[step.outputs[0]].dtype == torch.bool):
+            return not activations.hide(step)
+        indexes = op in _INDEXED and step.inputs[1] in program.live
+        return op in _DISCRETE or indexes or step.outputs[0] in coarse or (op == "TopK" and step.outputs[1] in read)
+
+    return [describe(step.node) for step in program.steps if is_gate(step)]
+
+
+def gates_beside(graph: GraphProto, logits: str) -> list[str]:
+    """Decisions that reach another output without passing through the logits, such as an overridden label."""
+    checked = {name for node in ancestors(graph, [logits]) for name in node.output}
+    bypassing = dependants(graph, {value.name for value in graph.input}, blocked=logits) - checked
+    after = dependants(graph, {logits})
+    mixed = [output.name for output in graph.output if output.name in after]
+    deciding = _COMPARISONS | _DISCRETE | {"Where", "Sign", "Floor", "Ceil", "Round"}
+    return [describe(n) for n in ancestors(graph, mixed) if n.op_type in deciding and n.output[0] in bypassing]
+
+
+def _rounds(step: Step, program: Program) -> bool:
+    if step.node.op_type == "Cast" and program.live[step.inputs[0]].is_floating_point():
+        dtype = next(torch_dtype(each.i) for each in step.node.attribute if each.name == "to")
+        return not dtype.is_floating_point and dtype != torch.bool
+    if step.node.op_type == "CastLike" and step.inputs[1] in program.constants:
+        return not program.constants[step.inputs[1]].is_floating_point()
+    return step.node.op_type in ("Round", "Floor", "Ceil")
+
+
+def _coarse(roundings: list[Step], program: Program, inputs: Tensor) -> set[int]:
+    seen: dict[int, set[float]] = {step.outputs[0]: set() for step in roundings}
+    for run in inputs if seen else ():
+        values = program.run({INPUT: run}, program.between(INPUT, seen))
+        for number, levels in seen.items():
+            levels.update(values[number].unique()[:_FINE_ROUNDING].tolist())
+    return {number for number, levels in seen.items() if len(levels) < _FINE_ROUNDING}
+
+
+class _Activations:
+    """The runs of elementwise steps that are each a function of one tensor, their base."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.base: dict[int, int] = {}
+        self.runs: dict[int, list[Step]] = {}
+        self.exits = set(program.outputs)  # values that something outside their run reads
+        for step in program.steps:
+            sources = [number for number in step.inputs if number in program.live]
+            bases = {self.base.get(number, number) for number in sources}
+            if step.node.op_type in _ELEMENTWISE and len(bases) == 1:
+                self.base[step.outputs[0]] = base = bases.pop()
+                self.runs.setdefault(base, []).append(step)
+            else:
+                self.exits.update(sources)
+
+    def hide(self, switch: Step) -> bool:
+        """Whether everything that leaves the switch's run is continuous wherever the switch flips."""
+        base = self.base.get(switch.outputs[0])
+        if base is None or not self.program.live[base].is_floating_point():
+            return False
+        steps = self.runs[base]
+
+        def side(x: Tensor) -> Tensor:
+            result: Tensor = self.program.run({base: x}, steps)[switch.outputs[0]]
+            return result.float().sign().nan_to_num()
+
+        stated = [self.program.constants[n] for n in switch.inputs if n in self.program.constants]
+        marks = [mark for each in stated if each is not None for mark in each.unique()[:64].float() if mark.isfinite()]
+        ticks = torch.logspace(-4, 4, 33)
+        grid = torch.cat([-ticks, torch.tensor([0.0, *marks]), ticks]).unique()
+        grid = grid.reshape(-1, *[1] * max(self.program.live[step.outputs[0]].ndim for step in steps))
+        low, high, start = grid[:-1], grid[1:], side(grid[:-1])
+        flips = start != side(high)
+        if not flips.any():  # a guard against NaN or infinity never flips; anything else flips between our ticks
+            return switch.node.op_type in ("IsNaN", "IsInf") or (switch.node.op_type == "Equal" and not marks)
+        for _ in range(30):
+            middle = (low + high) / 2
+            same = side(middle) == start
+            low, high = torch.where(same, middle, low), torch.where(same, high, middle)
+        below, above = self.program.run({base: low}, steps), self.program.run({base: high}, steps)
+        return all(
+            (torch.isclose(below[n].float(), above[n].float(), _LARGEST_JUMP, _LARGEST_JUMP) | ~flips).all()
+            for n in self.exits.intersection(below) - {base}
+        )

@@ -1,0 +1,56 @@
+"""How large a model may be. A few kilobytes of ONNX can ask for any amount of memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from univbd_onnx.errors import ScanError
+
+GIB = 2**30
+NODES = 100_000  # after local functions are inlined
+CLASSES = 100_000
+INPUT_VALUES = 2**24
+TENSOR_VALUES = 2**28  # or as many as the largest stored weight has
+SETTING_VALUES = 2**16  # in an input that gives a shape, axes or the like
+WEIGHT_BYTES = 16 * GIB
+FOLDED_BYTES = 2 * GIB  # constants computed at load time, plus FOLDED_PER_STORED_BYTE for the stored ones
+FOLDED_PER_STORED_BYTE = 64  # unpacking 4-bit weights takes several float32 copies
+IMAGE_BYTES = 32 * GIB  # all tensors of one forward pass on one image
+
+
+def enforce(amount: int, limit: int, what: str) -> None:
+    """Refuse the model if it needs more of something than the limit allows."""
+    if amount > limit:
+        raise ScanError(
+            "too_large",
+            f"The model needs {amount:,} {what}; the limit is {limit:,}.",
+            "No ordinary classifier is this large. Check how the file was exported, and where it came from.",
+        )
+
+
+class Allocations(TorchDispatchMode):
+    """Adds up what torch would allocate, and refuses any one tensor above a size."""
+
+    def __init__(self, most_values: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.most_values, self.bytes = most_values, 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor):
+                enforce(tensor.numel(), self.most_values, "values in one tensor")
+                self.bytes += 0 if func.is_view else tensor.nbytes
+        return result
+
+
+@contextmanager
+def rehearsal(most_values: int) -> Iterator[Allocations]:
+    """Run on meta tensors, which have a shape and no memory, to learn what a real run would allocate."""
+    with torch.device("meta"), Allocations(most_values) as allocations:
+        yield allocations

@@ -1,0 +1,105 @@
+"""A loaded model: pictures in the model's own units go in, logits come out."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from univbd_onnx.errors import ScanError
+from univbd_onnx.model import graph, limits
+from univbd_onnx.model.files import ModelFile
+from univbd_onnx.model.gates import gates_beside
+from univbd_onnx.model.head import find_head, not_a_classifier, not_scores
+from univbd_onnx.model.layout import Layout, Shape, layouts
+from univbd_onnx.model.program import INPUT, Program, specialise
+from univbd_onnx.model.reference import Reference
+
+
+@dataclass(frozen=True)
+class Network:
+    """The converted model beside onnxruntime's. Both take values (N, C, H, W) and give logits (N, K)."""
+
+    program: Program
+    reference: Reference
+    layout: Layout
+    classes: int
+    output_kind: str
+    side_gates: list[str]
+    device: torch.device
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return self.read(values, self.program.outputs)[0].reshape(-1, self.classes)[: len(values)]
+
+    def read(self, values: Tensor, wanted: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """Any of the program's values, each (runs, ...).
+
+        The graph always runs at its own batch size, mapped over the pictures. So a batch size that is baked
+        into a Reshape does no harm, and one picture cannot change another's result.
+        """
+        steps = self.program.between(INPUT, wanted)
+
+        def one_run(run: Tensor) -> tuple[Tensor, ...]:
+            computed = self.program.run({INPUT: run}, steps)
+            return tuple(computed[number] for number in wanted)
+
+        results: tuple[Tensor, ...] = torch.vmap(one_run)(self.layout.arrange(values))
+        return results
+
+    def cross_check(self, values: Tensor) -> tuple[np.ndarray, float]:
+        """onnxruntime's logits and the converted model's error, both on the values as the input's type stores them."""
+        stored = (values if self.layout.dtype.kind == "f" else values.round()).cpu().numpy().astype(self.layout.dtype)
+        values = torch.from_numpy(stored.astype(np.float32))
+        expected = self.reference(self.layout.arrange(values).contiguous().numpy().astype(self.layout.dtype))
+        shape = tuple(self.program.live[self.program.outputs[0]].shape)
+        if expected.shape[1:] != shape:
+            message = f"The converted model's logits have shape {shape}, and onnxruntime's {expected.shape[1:]}."
+            raise ScanError("cross_check_failed", message, "Report this model as a conversion fault.")
+        expected = expected.reshape(-1, self.classes)[: len(values)]
+        with torch.no_grad():
+            converted = self(values.to(self.device)).float().cpu().numpy()
+        return expected, self.reference.compare(expected, converted)
+
+    def to(self, device: torch.device) -> "Network":
+        """The network with its weights on a device."""
+        return replace(self, program=self.program.to(device), device=device)
+
+
+def load(
+    file: ModelFile,
+    *,
+    shape: Shape | None = None,
+    size: tuple[int, int] | None = None,
+    order: str | None = None,
+    output: str | None = None,
+) -> Network:
+    """Convert a model, on the CPU. `size` fills an open height and width; the other settings are the user's."""
+    proto = graph.normalise(file.proto)
+    head = find_head(proto.graph, output)
+    side_gates = gates_beside(proto.graph, head.logits)
+    graph.prune(proto.graph, head.logits)
+    graph.check_operators(proto)
+
+    failures = []
+    for layout in layouts(proto.graph, shape, size, order):
+        try:
+            program = specialise(proto, file.weights, layout.dims)
+        except ScanError as error:
+            failures.append(error)
+        else:
+            classes = _count_classes(program, layout)
+            reference = Reference(proto, file.weights)
+            return Network(program, reference, layout, classes, head.kind, side_gates, torch.device("cpu"))
+    raise failures[0]
+
+
+def _count_classes(program: Program, layout: Layout) -> int:
+    if program.outputs[0] not in program.live:
+        raise not_a_classifier("its output does not depend on its input")
+    sizes = list(program.live[program.outputs[0]].shape)
+    wide = [size for size in sizes[layout.batch > 1 :] if size != 1]
+    if len(wide) > 1 or 0 in wide or (layout.batch > 1 and sizes[:1] != [layout.batch]):
+        raise not_scores(sizes)
+    limits.enforce(math.prod(wide), limits.CLASSES, "classes")
+    return math.prod(wide)

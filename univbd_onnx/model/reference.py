@@ -1,0 +1,101 @@
+"""onnxruntime's answer, and the cross-check that the converted model must pass against it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnxruntime
+import torch
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from univbd_onnx.errors import ScanError, brief
+from univbd_onnx.model.files import all_nodes
+
+# The largest difference allowed, as a share of the largest logit's size (or of 1, if that is larger).
+TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": 1e-1}
+_FATAL = 4
+_HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def precision_of(proto: ModelProto) -> str:
+    """The coarsest arithmetic in the graph, as a key of TOLERANCES."""
+    nodes = list(all_nodes(proto.graph.node))
+    rounding = ("QuantizeLinear", "QLinear", "QGemm", "DynamicQuantize", "MatMulNBits")
+    if any(node.op_type.startswith(rounding) for node in nodes):
+        return "int8"
+    types = {tensor.data_type for tensor in proto.graph.initializer}
+    types |= {each.i for node in nodes for each in node.attribute if node.op_type == "Cast" and each.name == "to"}
+    return (
+        "float16" if types.union([proto.graph.input[0].type.tensor_type.elem_type]).intersection(_HALF) else "float32"
+    )
+
+
+class Reference:
+    """The model's own graph on onnxruntime's CPU provider, with no optimisation."""
+
+    def __init__(self, proto: ModelProto, weights: dict[str, np.ndarray]) -> None:
+        self._proto, self._weights = proto, weights
+        self.precision = precision_of(proto)
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = _FATAL
+        onnxruntime.set_default_logger_severity(_FATAL - 1)  # its warnings quote the model, unescaped
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        names = [tensor.name for tensor in proto.graph.initializer if tensor.external_data]
+        self._held = [onnxruntime.OrtValue.ortvalue_from_numpy(weights[name]) for name in names]
+        if names:
+            options.add_external_initializers(names, self._held)
+        with _refusals():
+            self._session = onnxruntime.InferenceSession(
+                proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+
+    def __call__(self, runs: np.ndarray) -> np.ndarray:
+        """The outputs (runs, ...) for inputs (runs, *dims). One run at a time, since a batch can change a result."""
+        name = self._proto.graph.input[0].name
+        with _refusals():
+            return np.stack([self._session.run(None, {name: run})[0] for run in runs]).astype(np.float32)
+
+    def compare(self, expected: np.ndarray, converted: np.ndarray) -> float:
+        """The cross-check's error on logits (N, K). Raises ScanError if they disagree."""
+        if not np.isfinite(expected).all():
+            raise ScanError(
+                "non_finite",
+                f"The model returns NaN or infinity: {self._non_finite_cause()}.",
+                "Check the weights and the input range. A model that diverged in training must be retrained.",
+            )
+        error = float(np.abs(converted - expected).max() / max(np.abs(expected).max(), 1))
+        if not error <= TOLERANCES[self.precision]:
+            raise Mismatch(error, self.precision)
+        return error
+
+    def _non_finite_cause(self) -> str:
+        for tensor in self._proto.graph.initializer:
+            array = self._weights[tensor.name] if tensor.external_data else numpy_helper.to_array(tensor)
+            if array.dtype.kind == "f" and np.isnan(array).any():
+                return f"its weight {tensor.name} holds NaN"
+        return "its arithmetic overflows or is undefined for some pictures in the input range"
+
+
+class Mismatch(ScanError):
+    """The converted model and onnxruntime disagree."""
+
+    def __init__(self, error: float, precision: str) -> None:
+        self.error = error if np.isfinite(error) else None
+        how = "are NaN, unlike" if self.error is None else f"differ by {error:.2g} from"
+        super().__init__(
+            "cross_check_failed",
+            f"The converted model's logits {how} onnxruntime's; the {precision} tolerance is {TOLERANCES[precision]}.",
+            "No result on it could be trusted. Scan a float32 export, and report this model as a conversion fault.",
+        )
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's exceptions have no common base
+        message = f"onnxruntime cannot run the model: {brief(error)}."
+        raise ScanError("runtime_refused", message, "Export it again, or upgrade onnxruntime.") from error

@@ -1,0 +1,113 @@
+"""What a scan returns. The JSON report has the same names."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    """The answer for one model."""
+
+    NOT_DETECTED = "not_detected"
+    SUSPECTED = "suspected"
+    ERROR = "error"
+    INCONCLUSIVE = "inconclusive"
+
+
+EXIT_STATUS = {Verdict.SUSPECTED: 1, Verdict.ERROR: 2, Verdict.INCONCLUSIVE: 3}
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why the verdict is what it is, and what to do next."""
+
+    code: str
+    message: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class ClassResult:
+    """One class. Both p-values allow for the number of classes; numbers are None where no search ran."""
+
+    index: int
+    label: str | None
+    margin: float | None = None
+    gamma_p: float | None = None
+    p_value: float | None = None
+
+
+@dataclass(frozen=True)
+class MarginNull:
+    """The fitted null's median, and the margin above which the gamma test flags the top class."""
+
+    median: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class InputDomain:
+    """What black and white became at the model's input, in the order of its channels, and why."""
+
+    shape: list[int]
+    layout: str
+    dtype: str
+    lower: list[float]
+    upper: list[float]
+    bgr: bool
+    name: str
+    source: str  # flags, graph, files, metadata, images or response
+    why: str
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Another input domain that was as plausible, and what a scan under it found."""
+
+    name: str
+    flags: str
+    verdict: Verdict | None = None
+    p_value: float | None = None
+
+
+@dataclass(frozen=True)
+class CrossCheck:
+    """The converted model against onnxruntime. `max_error` is a share of the largest logit's size."""
+
+    passed: bool
+    max_error: float | None
+    tolerance: float
+    precision: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanResult:
+    """One model. A field is None where its stage was not reached."""
+
+    path: str | None
+    digest: str | None = None
+    verdict: Verdict | None = None  # None only from `inspect`, for a model that is ready to be scanned
+    reason: Reason | None = None
+    p_value: float | None = None
+    flagged: list[int] = field(default_factory=list)
+    classes: list[ClassResult] = field(default_factory=list)
+    margin_null: MarginNull | None = None
+    input: InputDomain | None = None
+    alternatives: list[Alternative] = field(default_factory=list)
+    output: str | None = None  # what the model makes of its logits: logits, softmax, sigmoid or label
+    cross_check: CrossCheck | None = None
+    graph_findings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    method: str
+    alpha: float
+    seed: int
+    device: str | None = None
+    passes: int | None = None
+    seconds: float | None = None
+    estimated_seconds: float | None = None
+
+
+def exit_status(results: Iterable[ScanResult]) -> int:
+    """The first of 1, 2 and 3 that occurs, or 0. No model at all is inconclusive."""
+    verdicts = {result.verdict for result in results} or {Verdict.INCONCLUSIVE}
+    return min((status for verdict, status in EXIT_STATUS.items() if verdict in verdicts), default=0)

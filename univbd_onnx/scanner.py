@@ -1,0 +1,102 @@
+"""One model in, one result out."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+from onnx import ModelProto
+
+from univbd_onnx import methods, verdicts
+from univbd_onnx.errors import Inconclusive, ScanError, brief
+from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.options import Options
+from univbd_onnx.preparation import Draft, Subject, prepare
+from univbd_onnx.results import Reason, ScanResult, Verdict
+from univbd_onnx.search.ascent import Meter, seconds_per_pass
+from univbd_onnx.search.margin import Margin
+from univbd_onnx.stats.gamma import LEAST_CLASSES
+
+Model = str | PathLike[str] | ModelProto
+
+
+def scan(model: Model, options: Options, progress: Callable[[int, int], None] | None = None) -> ScanResult:
+    """Search every class in each plausible input domain, and weigh what is found."""
+
+    def search(subject: Subject, draft: Draft) -> None:
+        meter = Meter(progress, planned=_planned_passes(subject, options))
+        findings: list[methods.Finding] = []
+        for candidate in subject.candidates:
+            findings.append(
+                methods.examine(Classifier(subject.network, candidate.domain), options, meter, draft.cross_check)
+            )
+            draft.update(passes=meter.passes)
+        for cause in sorted(meter.fallbacks):
+            draft.note(f"The search ran eagerly, which is slower, because {cause}.")
+        first = findings[0]
+        numbers = zip(draft.result.classes, first.margins, first.gamma_p, first.p_values, strict=True)
+        draft.update(
+            classes=[replace(c, margin=float(m), gamma_p=float(g), p_value=float(p)) for c, m, g, p in numbers],
+            p_value=float(first.p_values.min()),
+            flagged=first.flagged,
+            margin_null=first.null,
+            alternatives=[
+                replace(other, verdict=verdicts.of_finding(found.flagged), p_value=float(found.p_values.min()))
+                for other, found in zip(draft.result.alternatives, findings[1:], strict=True)
+            ],
+        )
+        verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
+        draft.update(verdict=verdict, reason=reason)
+
+    return _run(model, options, search)
+
+
+def inspect(model: Model, options: Options) -> ScanResult:
+    """Prepare the model, and estimate how long its search would take."""
+
+    def estimate(subject: Subject, draft: Draft) -> None:
+        probe = Margin(Classifier(subject.network, subject.candidates[0].domain), options.seed)
+        draft.update(estimated_seconds=round(seconds_per_pass(probe) * _planned_passes(subject, options), 1))
+        if reason := verdicts.blind_spot(draft.result):
+            draft.update(verdict=Verdict.INCONCLUSIVE, reason=reason)
+
+    return _run(model, options, estimate)
+
+
+def _planned_passes(subject: Subject, options: Options) -> int:
+    return len(subject.candidates) * subject.network.classes * methods.passes_per_class(options)
+
+
+def _run(model: Model, options: Options, work: Callable[[Subject, Draft], None]) -> ScanResult:
+    """Prepare the model and do the work. Whatever goes wrong becomes a verdict, and never `not_detected`."""
+    started, source = time.perf_counter(), model if isinstance(model, ModelProto) else Path(model)
+    path = None if isinstance(model, ModelProto) else str(model)
+    draft = Draft(ScanResult(path=path, method=options.method, alpha=options.alpha, seed=options.seed))
+    try:
+        # TF32 would fail the cross-check, and cuDNN's own choice of kernels would change the numbers between runs.
+        with (
+            torch.inference_mode(False),
+            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+        ):
+            subject = prepare(source, options, draft)
+            if subject.network.classes < LEAST_CLASSES:
+                reason = verdicts.blind_spot(draft.result) or verdicts.too_few_classes(subject.network.classes)
+                draft.update(verdict=Verdict.INCONCLUSIVE, reason=reason)
+            else:
+                work(subject, draft)
+    except Exception as error:
+        known = error if isinstance(error, ScanError) else _explain(error)
+        verdict = Verdict.INCONCLUSIVE if isinstance(known, Inconclusive) else Verdict.ERROR
+        draft.update(verdict=verdict, reason=Reason(known.code, known.message, known.hint), flagged=[])
+    return replace(draft.result, seconds=round(time.perf_counter() - started, 3))
+
+
+def _explain(error: Exception) -> ScanError:
+    logging.getLogger(__name__).debug("The scan failed.", exc_info=error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return ScanError("out_of_memory", "The scan ran out of memory.", "Use a machine or a GPU with more memory.")
+    message = f"The scan failed unexpectedly: {type(error).__name__}: {brief(error)}."
+    return ScanError("internal_error", message, "Run it again with --verbose, and report the traceback.")

@@ -1,0 +1,91 @@
+"""The ascent loop, which every probe and the published procedure share."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from univbd_onnx.errors import Inconclusive
+from univbd_onnx.search.executor import Executor, State
+from univbd_onnx.search.memory import batch_size
+from univbd_onnx.search.probe import Probe
+
+_BLOCK = 10  # steps between two looks at the device
+
+
+@dataclass
+class Meter:
+    """Counts a scan's work, and tells an observer how many planned passes are done."""
+
+    observer: Callable[[int, int], None] | None = None
+    planned: int = 0
+    done: int = 0
+    passes: int = 0  # images really sent forward and backward
+    fallbacks: set[str] = field(default_factory=set)
+
+    def report(self, done: int) -> None:
+        """Count planned passes as done."""
+        self.done += done
+        if self.observer:
+            self.observer(self.done, max(self.planned, self.done))
+
+
+def step(probe: Probe, state: State) -> State:
+    """One step: forward, backward and update. Returns the entries that change."""
+    with torch.enable_grad():
+        x = state["x"].detach().requires_grad_()
+        objective = probe.objective(state | {"x": x})
+        (gradient,) = torch.autograd.grad(objective.sum(), x, materialize_grads=True)
+    steepest = torch.maximum(state["steepest"], gradient.flatten(1).abs().amax(1))  # keeps a NaN
+    return probe.update(state, objective.detach(), gradient) | {"step": state["step"] + 1, "steepest": steepest}
+
+
+def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
+    """Run a probe on these classes, as many at a time as memory allows, and yield each batch's final state."""
+    batches = math.ceil(len(targets) / max(batch_size(probe.classifier) // probe.width, 1))
+    size, executor = math.ceil(len(targets) / batches), None
+    for first in range(0, len(targets), size):
+        chosen = targets[first : first + size]
+        state = _start(probe, chosen + chosen[:1] * (size - len(chosen)))  # a trace has one batch size
+        if executor is None:
+            executor = Executor(partial(step, probe), state)
+        else:
+            executor.load(state)
+        steps_before = executor.steps_run
+        for number in range(1, probe.steps + 1):
+            executor.advance()
+            meter.report(len(chosen) * probe.width)
+            if number % _BLOCK == 0 and not executor.state["running"].any():
+                meter.report(len(chosen) * probe.width * (probe.steps - number))
+                break
+        meter.passes += (executor.steps_run - steps_before) * size * probe.width
+        meter.fallbacks.update(filter(None, [executor.fallback]))
+        final = {name: tensor[: len(chosen)].clone() for name, tensor in executor.state.items()}
+        if broken := final["target"][~final["steepest"].isfinite()].tolist():
+            raise Inconclusive(
+                "non_finite_gradient",
+                f"The gradient for class {broken[0]} is NaN or infinite, so its largest margin cannot be found.",
+                "Check the input range, and look for a division, logarithm or exponential that can overflow.",
+            )
+        yield final
+
+
+def seconds_per_pass(probe: Probe) -> float:
+    """The time that one image takes forward and backward, from two eager steps of which the first warms up."""
+    classes = min(max(batch_size(probe.classifier) // probe.width, 1), probe.classifier.classes)
+    state = _start(probe, list(range(classes)))
+    for _ in range(2):
+        started = time.perf_counter()
+        step(probe, state)["steepest"].cpu()
+    return (time.perf_counter() - started) / (classes * probe.width)
+
+
+def _start(probe: Probe, targets: list[int]) -> State:
+    starts = [probe.start(target) for target in targets]
+    state = {name: torch.stack([start[name] for start in starts]) for name in starts[0]}
+    state |= {"target": torch.tensor(targets), "running": torch.ones(len(targets), dtype=torch.bool)}
+    state |= {"step": torch.zeros(len(targets), dtype=torch.int64), "steepest": torch.zeros(len(targets))}
+    return {name: tensor.to(probe.classifier.device) for name, tensor in state.items()}
