@@ -16,7 +16,9 @@ def model(body, *, takes="float[N,3,8,8] x", gives="float[N,K] y", opset=17, fun
     proto = onnx.parser.parse_model(text)
     for name, value in weights.items():
         array = np.asarray(value)
-        proto.graph.initializer.append(numpy_helper.from_array(array.astype("f") if array.dtype == "d" else array, name))
+        proto.graph.initializer.append(
+            numpy_helper.from_array(array.astype("f") if array.dtype == "d" else array, name)
+        )
     return proto
 
 

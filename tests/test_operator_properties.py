@@ -184,7 +184,9 @@ def test_values_and_traced_gradient(draw, seed):
     gradient = torch.zeros(2, *SHAPE)
     trace(step, [graphs.noise(2, *SHAPE), gradient])(torch.tensor(np.stack([direction, x])), gradient)
     terms = weights * (ahead + behind) / 2
-    assert float((gradient[1].numpy() * direction).sum()) == pytest.approx(terms.sum(), abs=0.02 * np.linalg.norm(terms) + 0.01)
+    assert float((gradient[1].numpy() * direction).sum()) == pytest.approx(
+        terms.sum(), abs=0.02 * np.linalg.norm(terms) + 0.01
+    )
 
 
 @pytest.mark.parametrize("op", ["Relu", "Flatten", "MaxPool"])

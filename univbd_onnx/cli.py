@@ -17,6 +17,7 @@ from univbd_onnx.options import LAYOUTS, METHODS, Options
 from univbd_onnx.report import terminal
 from univbd_onnx.report.document import to_json
 from univbd_onnx.report.progress import progress
+from univbd_onnx.report.triggers import save_triggers
 from univbd_onnx.results import ScanResult, exit_status
 
 _STATUSES = "exit status: 0 not detected, 1 suspected, 2 error, 3 inconclusive"
@@ -71,6 +72,8 @@ def _run(args: argparse.Namespace) -> int:
         terminal.print_summary(console, results)
     for report in args.reports:
         report.write_text(to_json(results), encoding="utf-8")
+    if args.triggers:
+        save_triggers(results, args.triggers)
     return exit_status(results)
 
 
@@ -130,4 +133,5 @@ def _add_flags(command: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also write FILE.json",
     )
+    add("--triggers", type=Path, metavar="DIR", help="save each recovered trigger there as a PNG")
     add("--verbose", action="store_true", help="show the traceback of an unexpected failure")

@@ -8,6 +8,7 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
+from univbd_onnx.ensemble import LEAST_PICTURES
 from univbd_onnx.errors import ScanError
 from univbd_onnx.inputs.conventions import Candidate
 from univbd_onnx.inputs.domain import choose_domain
@@ -104,11 +105,16 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
         draft.note(choice.note)
 
     classifier = Classifier(network, domain)
-    trial = synthetic_pictures(max(min(batch_size(classifier), _CHECKED_PICTURES), 4), layout.shape, seed=1)
+    trial = synthetic_pictures(max(min(batch_size(classifier), _CHECKED_PICTURES), 4), layout.shape, seed=1).clone()
     trial[::3] = torch.rand(trial[::3].shape, generator=torch.Generator().manual_seed(1))
     draft.cross_check(classifier, trial)
     runs = layout.arrange(Classifier(on_cpu, domain).encode(trial))
     draft.update(graph_findings=hard_gates(on_cpu.program, runs) + network.side_gates)
+    if pictures and len(pictures.pixels) < LEAST_PICTURES:
+        draft.note(
+            f"The probes need {LEAST_PICTURES} pictures, so your {len(pictures.pixels)} only helped to find the range."
+        )
+        pictures = None
     return Subject(network, choice.candidates, pictures.pixels if pictures else None)
 
 

@@ -35,6 +35,28 @@ class ClassResult:
     margin: float | None = None
     gamma_p: float | None = None
     p_value: float | None = None
+    probes: dict[str, float] | None = None  # how far the class stands above the others in each signal, like a z score
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A recovered trigger, and the share of so many pictures of other classes that it sends to the target."""
+
+    target: int
+    kind: str  # patch or blend
+    share: float
+    pictures: int
+    png: str  # base64; lay it over a picture of the model's size
+
+
+@dataclass(frozen=True)
+class Measured:
+    """How this mode did at alpha 0.05, on models that played no part in tuning it."""
+
+    caught: int
+    backdoored: int
+    false_alarms: int
+    clean: int
 
 
 @dataclass(frozen=True)
@@ -92,6 +114,7 @@ class ScanResult:
     flagged: list[int] = field(default_factory=list)
     classes: list[ClassResult] = field(default_factory=list)
     margin_null: MarginNull | None = None
+    evidence: Evidence | None = None
     input: InputDomain | None = None
     alternatives: list[Alternative] = field(default_factory=list)
     output: str | None = None  # what the model makes of its logits: logits, softmax, sigmoid or label
@@ -99,6 +122,8 @@ class ScanResult:
     graph_findings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     method: str
+    mode: str | None = None  # images or model: whether the ensemble had the user's pictures
+    measured: Measured | None = None
     alpha: float
     seed: int
     device: str | None = None

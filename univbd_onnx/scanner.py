@@ -15,9 +15,10 @@ from univbd_onnx.errors import Inconclusive, ScanError, brief
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.options import Options
 from univbd_onnx.preparation import Draft, Subject, prepare
-from univbd_onnx.results import Reason, ScanResult, Verdict
+from univbd_onnx.results import Measured, Reason, ScanResult, Verdict
 from univbd_onnx.search.ascent import Meter, seconds_per_pass
 from univbd_onnx.search.margin import Margin
+from univbd_onnx.stats.ensemble import CALIBRATED_CLASSES, calibration
 from univbd_onnx.stats.gamma import LEAST_CLASSES
 
 Model = str | PathLike[str] | ModelProto
@@ -27,27 +28,11 @@ def scan(model: Model, options: Options, progress: Callable[[int, int], None] | 
     """Search every class in each plausible input domain, and weigh what is found."""
 
     def search(subject: Subject, draft: Draft) -> None:
-        meter = Meter(progress, planned=_planned_passes(subject, options))
-        findings: list[methods.Finding] = []
+        meter, findings = Meter(progress, planned=_planned_passes(subject, options)), []
         for candidate in subject.candidates:
-            findings.append(
-                methods.examine(Classifier(subject.network, candidate.domain), options, meter, draft.cross_check)
-            )
-            draft.update(passes=meter.passes)
-        for cause in sorted(meter.fallbacks):
-            draft.note(f"The search ran eagerly, which is slower, because {cause}.")
-        first = findings[0]
-        numbers = zip(draft.result.classes, first.margins, first.gamma_p, first.p_values, strict=True)
-        draft.update(
-            classes=[replace(c, margin=float(m), gamma_p=float(g), p_value=float(p)) for c, m, g, p in numbers],
-            p_value=float(first.p_values.min()),
-            flagged=first.flagged,
-            margin_null=first.null,
-            alternatives=[
-                replace(other, verdict=verdicts.of_finding(found.flagged), p_value=float(found.p_values.min()))
-                for other, found in zip(draft.result.alternatives, findings[1:], strict=True)
-            ],
-        )
+            classifier = Classifier(subject.network, candidate.domain)
+            findings.append(methods.examine(classifier, subject.pictures, options, meter, draft.cross_check))
+        _record(findings, meter, draft)
         verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
         draft.update(verdict=verdict, reason=reason)
 
@@ -64,6 +49,31 @@ def inspect(model: Model, options: Options) -> ScanResult:
             draft.update(verdict=Verdict.INCONCLUSIVE, reason=reason)
 
     return _run(model, options, estimate)
+
+
+def _record(findings: list[methods.Finding], meter: Meter, draft: Draft) -> None:
+    """The numbers come from the likeliest input domain, and the others give a verdict each."""
+    first, classes = findings[0], []
+    for index, each in enumerate(draft.result.classes):
+        probes = {name: round(float(values[index]), 2) for name, values in first.standing.items()}
+        margin, gamma_p, p_value = (float(values[index]) for values in (first.margins, first.gamma_p, first.p_values))
+        classes.append(replace(each, margin=margin, gamma_p=gamma_p, p_value=p_value, probes=probes or None))
+    alternatives = [
+        replace(other, verdict=verdicts.of_finding(found.flagged), p_value=float(found.p_values.min()))
+        for other, found in zip(draft.result.alternatives, findings[1:], strict=True)
+    ]
+    draft.update(classes=classes, p_value=float(first.p_values.min()), flagged=first.flagged, margin_null=first.null)
+    draft.update(evidence=first.evidence, alternatives=alternatives, passes=meter.passes)
+    for cause in sorted(meter.fallbacks):
+        draft.note(f"The search ran eagerly, which is slower, because {cause}.")
+
+
+def _record_mode(subject: Subject, draft: Draft) -> None:
+    mode = methods.mode_of(subject.pictures)
+    measured = calibration(mode).measured
+    draft.update(mode=mode, measured=Measured(**measured) if measured else None)
+    if subject.network.classes > CALIBRATED_CLASSES:
+        draft.note(f"The p-values are calibrated up to {CALIBRATED_CLASSES} classes, and extrapolated beyond.")
 
 
 def _planned_passes(subject: Subject, options: Options) -> int:
@@ -86,6 +96,8 @@ def _run(model: Model, options: Options, work: Callable[[Subject, Draft], None])
                 reason = verdicts.blind_spot(draft.result) or verdicts.too_few_classes(subject.network.classes)
                 draft.update(verdict=Verdict.INCONCLUSIVE, reason=reason)
             else:
+                if options.method == "ensemble":
+                    _record_mode(subject, draft)
                 work(subject, draft)
     except Exception as error:
         known = error if isinstance(error, ScanError) else _explain(error)

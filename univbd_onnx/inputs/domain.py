@@ -109,6 +109,14 @@ def _naturalness(logits: Tensor) -> float:
     return float(score.nan_to_num(-1e3, -1e3, -1e3))
 
 
+def stand_ins(classifier: Classifier, count: int) -> Tensor:
+    """The synthetic pictures that the model answers most naturally: scenes or, if it is grey, perhaps handwriting."""
+    if classifier.shape[0] != 1:
+        return synthetic_pictures(count, classifier.shape, seed=0)
+    both = synthetic_pictures(2 * count, classifier.shape, seed=0)
+    return max(both[::2], both[1::2], key=lambda pictures: _naturalness(predict(classifier, pictures)))
+
+
 def _from_response(
     network: Network,
     candidates: list[Candidate],
@@ -122,18 +130,16 @@ def _from_response(
         candidates, fitting = candidates + flipped, fitting + [each.in_bgr() for each in fitting]
     else:
         flipped = []
-    synthetic = synthetic_pictures(_TRIAL_PICTURES, network.layout.shape, seed=0)
     scores, right = np.zeros(len(candidates)), np.zeros(len(candidates))
     for number, candidate in enumerate(candidates):
         classifier = Classifier(network, candidate.domain)
         logits = predict(classifier, pictures.pixels).cpu() if pictures else torch.empty(0)
         right[number] = max((int((logits.argmax(1) == labels).sum()) for labels in labellings), default=0)
-        if len(logits) >= _TRIAL_PICTURES // 2:
-            response = _naturalness(logits)
-        else:  # grey synthetic pictures alternate between scenes and handwriting
-            logits = predict(classifier, synthetic)
-            response = max(map(_naturalness, [logits[::2], logits[1::2]] if classifier.shape[0] == 1 else [logits]))
-        scores[number] = response + _GRAPH_NATS * (candidate in fitting) + _BGR_NATS * (candidate in flipped)
+        if len(logits) < _TRIAL_PICTURES // 2:
+            logits = predict(classifier, stand_ins(classifier, _TRIAL_PICTURES))
+        scores[number] = (
+            _naturalness(logits) + _GRAPH_NATS * (candidate in fitting) + _BGR_NATS * (candidate in flipped)
+        )
 
     count, chance = len(pictures.pixels) if pictures else 0, 1 / max(network.classes, 2)
     labelled = right.max() > count * chance + 3 * np.sqrt(count * chance * (1 - chance))

@@ -1,5 +1,7 @@
 """Pictures to try a model on when there are no real ones."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ _LARGEST_CANVAS = 128
 _LEAVES = 60
 
 
+@lru_cache(maxsize=3)
 def synthetic_pictures(count: int, shape: Shape, seed: int) -> Tensor:
     """Pixels (count, C, H, W) with the rough statistics of photographs. Every other grey one is handwriting."""
     channels, height, width = shape

@@ -19,7 +19,7 @@ _SWITCHES = _COMPARISONS | {"Sign", "IsNaN", "IsInf", "ThresholdedRelu", "Shrink
 _DISCRETE = {"If", "ArgMax", "ArgMin", "Hardmax", "Mod", "OneHot"}
 _INDEXED = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
 _ELEMENTWISE = (STOCK - {"Concat", "Einsum", "MatMul", "Transpose"}) | _SWITCHES | {
-    "Cast", "CastLike", "Clip", "Identity", "Max", "Min", "Pow", "PRelu", "Sqrt", "Sum",
+    "Cast", "CastLike", "Clip", "Identity", "Max", "Min", "Pow", "PRelu", "Selu", "Sqrt", "Sum",
 }  # fmt: skip
 _FINE_ROUNDING = 16  # distinct results on ordinary pictures
 _LARGEST_JUMP = 1e-3

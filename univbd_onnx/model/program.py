@@ -103,6 +103,7 @@ class _Builder:
         self.values: list[Any] = [None, torch.empty(dims, device="meta")]
         self.live = {INPUT}
         self.steps: list[Step] = []
+        self.omitted: dict[str, NodeProto] = {}  # outputs that we do not compute, which is fine if nothing reads them
         self.live_bytes = self.folded_bytes = self.stored_bytes = 0
         self.most_values = limits.TENSOR_VALUES
 
@@ -113,8 +114,8 @@ class _Builder:
             self.most_values = max(self.most_values, math.prod(array.shape))
             scope[tensor.name] = self._new(to_torch(array), live=False)
         for node in graph.node:
-            if unknown := [name for name in node.input if name not in scope]:
-                raise invalid(f"{describe(node)} reads {unknown[0]}, which nothing provides")
+            for name in node.input:
+                self._find(name, scope)
             try:
                 numbers = self._add_branches(node, scope) if node.op_type == "If" else self._add_node(node, scope)
             except TrainingMode:
@@ -126,9 +127,17 @@ class _Builder:
                 size = "x".join(map(str, self.values[INPUT].shape))
                 message = f"{describe(node)} fails on an input of shape {size}: {brief(error)}."
                 raise ScanError("conversion_failed", message, "Check --shape, or export the model again.") from error
-            # An output that we do not compute stays unnamed, which matters only if something reads it.
             scope.update({name: number for name, number in zip(node.output, numbers, strict=False) if name and number})
-        return tuple(scope[output.name] for output in graph.output)
+            self.omitted.update({name: node for name in node.output if name not in scope})
+        return tuple(self._find(output.name, scope) for output in graph.output)
+
+    def _find(self, name: str, scope: ChainMap[str, int]) -> int:
+        if name in scope:
+            return scope[name]
+        if name in self.omitted:
+            message = f"The optional output {name} of {describe(self.omitted[name])} is not supported."
+            raise ScanError("unsupported_operators", message, "Export the model without that feature.")
+        raise invalid(f"it reads {name}, which nothing provides")
 
     def _new(self, value: Any, live: bool) -> int:
         if value is None:

@@ -10,7 +10,7 @@ from rich.text import Text
 from univbd_onnx.results import ClassResult, MarginNull, ScanResult, Verdict
 
 _MOST_ROWS, _LEADING_ROWS = 20, 10
-_BAR = 22
+_BAR = 20
 _WIDEST = 100
 _HEADLINES = {
     Verdict.SUSPECTED: ("BACKDOOR SUSPECTED", "bold red"),
@@ -79,14 +79,15 @@ def _classes(result: ScanResult, null: MarginNull, ascii_only: bool) -> Iterator
 
     table = Table(box=None, pad_edge=False, padding=(0, 1))
     table.add_column("Class", justify="right", no_wrap=True)
-    table.add_column("Name", no_wrap=True, max_width=18, overflow="crop" if ascii_only else "ellipsis")
+    table.add_column("Name", no_wrap=True, max_width=14, overflow="crop" if ascii_only else "ellipsis")
     table.add_column("Margin", justify="right", no_wrap=True)
-    table.add_column("Against the null", no_wrap=True)
+    table.add_column("Margin and its null", no_wrap=True)
+    table.add_column("Gamma p", justify="right", no_wrap=True)
     table.add_column("p", justify="right", no_wrap=True)
     table.add_column("", no_wrap=True)
     for row in shown:
         flagged = row.index in result.flagged
-        cells = str(row.index), plain(row.label or "-"), f"{row.margin:.4g}", bar(row), _p(row.p_value)
+        cells = str(row.index), plain(row.label or "-"), f"{row.margin:.4g}", bar(row), _p(row.gamma_p), _p(row.p_value)
         table.add_row(*cells, "flagged" if flagged else "", style="bold red" if flagged else "")
     yield table
     yield Text(
@@ -108,6 +109,17 @@ def _duration(seconds: float) -> str:
 
 
 def _facts(result: ScanResult) -> Iterator[tuple[str, str]]:
+    if result.p_value is not None:
+        top = min(result.classes, key=lambda each: each.p_value or 0)
+        if top.probes:
+            ranked = sorted(top.probes.items(), key=lambda item: -item[1])
+            scores = ", ".join(f"{name.replace('_', ' ')} {value:+.1f}" for name, value in ranked)
+            yield "Probes", f"z scores of class {top.index}: {scores}"
+    kind = "your" if result.mode == "images" else "synthetic"
+    if found := result.evidence:
+        trigger = "a patch on 1.2% of the pixels" if found.kind == "patch" else "a pattern blended in at 20%"
+        sent = f"{found.share:.0%} of {found.pictures} {'of ' * (kind == 'your')}{kind} pictures"
+        yield "Evidence", f"{trigger} sends {sent} to class {found.target}; --triggers DIR saves it"
     if used := result.input:
         yield "Input", f"{'x'.join(map(str, used.shape))} {used.dtype} ({used.layout}), {used.name}: {used.why}"
     for other in result.alternatives:
@@ -131,4 +143,11 @@ def _facts(result: ScanResult) -> Iterator[tuple[str, str]]:
             "Time",
             f"{_duration(result.seconds)} on {result.device}: {result.passes:,} passes, method {result.method}",
         )
+        if rates := result.measured:
+            mode, advice = ("with images", "") if kind == "your" else ("without images", "; --images catches more")
+            caught = f"{rates.caught} of {rates.backdoored} backdoors ({rates.caught / rates.backdoored:.0%})"
+            yield (
+                "Measured",
+                f"{mode}, caught {caught} and flagged {rates.false_alarms} of {rates.clean} clean models{advice}",
+            )
         yield "Not tested", _NOT_TESTED

@@ -49,9 +49,10 @@ def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
     size, executor = math.ceil(len(targets) / batches), None
     for first in range(0, len(targets), size):
         chosen = targets[first : first + size]
-        state = _start(probe, chosen + chosen[:1] * (size - len(chosen)))  # a trace has one batch size
+        state = first_state(probe, chosen + chosen[:1] * (size - len(chosen)))  # a trace has one batch size
         if executor is None:
-            executor = Executor(partial(step, probe), state)
+            worth_tracing = batches * probe.steps > _BLOCK and len(targets) > 1
+            executor = Executor(partial(step, probe), state, replayed=worth_tracing)
         else:
             executor.load(state)
         steps_before = executor.steps_run
@@ -76,14 +77,15 @@ def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
 def seconds_per_pass(probe: Probe) -> float:
     """The time that one image takes forward and backward, from two eager steps of which the first warms up."""
     classes = min(max(batch_size(probe.classifier) // probe.width, 1), probe.classifier.classes)
-    state = _start(probe, list(range(classes)))
+    state = first_state(probe, list(range(classes)))
     for _ in range(2):
         started = time.perf_counter()
         step(probe, state)["steepest"].cpu()
     return (time.perf_counter() - started) / (classes * probe.width)
 
 
-def _start(probe: Probe, targets: list[int]) -> State:
+def first_state(probe: Probe, targets: list[int]) -> State:
+    """The state before the first step, on the classifier's device."""
     starts = [probe.start(target) for target in targets]
     state = {name: torch.stack([start[name] for start in starts]) for name in starts[0]}
     state |= {"target": torch.tensor(targets), "running": torch.ones(len(targets), dtype=torch.bool)}

@@ -20,13 +20,13 @@ class Executor:
     same state. If they differ, every step from then on is eager, and `fallback` says why.
     """
 
-    def __init__(self, step: Callable[[State], State], state: State) -> None:
+    def __init__(self, step: Callable[[State], State], state: State, replayed: bool = True) -> None:
         self.state = {name: tensor.clone() for name, tensor in state.items()}
         self.fallback: str | None = None
         self.steps_run = 0
         self._step, self._tensors = step, list(self.state.values())
         self._replay: Callable[[], object] = partial(self._eager, *self._tensors)
-        self._stages = iter([self._trace, self._verify])
+        self._stages = iter([self._trace, self._verify] if replayed else [])
 
     def load(self, state: State) -> None:
         """Start again from another state of the same shapes."""
@@ -44,14 +44,14 @@ class Executor:
             state[name].copy_(value)
 
     def _trace(self) -> None:
-        self._traced = trace(self._eager, self._tensors)
+        self.traced = trace(self._eager, self._tensors)
 
     def _verify(self) -> None:
         expected = [tensor.clone() for tensor in self._tensors]
         self._eager(*expected)
         self.steps_run += 1
         try:
-            replay = _capture(self._traced.forward, self._tensors)
+            replay = _capture(self.traced.forward, self._tensors)
             replay()
         except RuntimeError as error:
             self.fallback = f"the step could not be replayed ({brief(error)})"

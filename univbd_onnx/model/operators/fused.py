@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from univbd_onnx.model.operators.elementwise import swish, thresholded_relu
+from univbd_onnx.model.operators.elementwise import selu, swish, thresholded_relu
 from univbd_onnx.model.operators.linear import convolve, gemm
 from univbd_onnx.model.operators.normalisation import layer_norm
 from univbd_onnx.model.operators.registry import operator
@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Clip": torch.clamp,
     "LeakyRelu": F.leaky_relu,
     "Elu": F.elu,
-    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * F.elu(x, alpha),
+    "Selu": lambda x, alpha, gamma: selu(x, alpha=alpha, gamma=gamma),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "ThresholdedRelu": lambda x, alpha=1.0: thresholded_relu(x, alpha=alpha),
 }

@@ -121,7 +121,9 @@ def concat_from_sequence(items: list[Tensor], *, axis: int, new_axis: int = 0) -
 def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0.0) -> Tensor:
     """Pad the last axes with a constant. Negative amounts crop."""
     amounts = [amount for pair in zip(before[::-1], after[::-1], strict=True) for amount in pair]
-    return F.pad(x, amounts, value=value) if any(amounts) else x
+    for part in ([max(amount, 0) for amount in amounts], [min(amount, 0) for amount in amounts]):
+        x = F.pad(x, part, value=value) if any(part) else x
+    return x
 
 
 @operator("Pad")

@@ -10,12 +10,12 @@ from univbd_onnx.model.operators.registry import Operator
 STOCK = frozenset({
     "Abs", "Acos", "Add", "And", "Asin", "Atan", "Celu", "Concat", "Cos", "Div", "Einsum", "Elu", "Equal", "Erf",
     "Exp", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsNaN", "LeakyRelu", "Less", "LessOrEqual",
-    "Log", "MatMul", "Mul", "Neg", "Not", "Or", "Reciprocal", "Relu", "Selu", "Sigmoid", "Sign", "Sin", "Softplus",
+    "Log", "MatMul", "Mul", "Neg", "Not", "Or", "Reciprocal", "Relu", "Sigmoid", "Sign", "Sin", "Softplus",
     "Softsign", "Sub", "Tan", "Tanh", "Transpose", "Where", "Xor",
 })  # fmt: skip
 
 # onnx2torch has a converter for each of the above at this opset. Other opsets differ in element types only.
-_OPSET = 17
+_OPSET = 15
 
 
 def convert(node: NodeProto) -> Operator:

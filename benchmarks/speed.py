@@ -1,0 +1,64 @@
+"""The margin search beside the published loop, on the same models, device and threads.
+
+The models must take NCHW pixels in 0..1, and be ones that stock onnx2torch converts: it gives the baseline
+its torch module. Our time includes tracing and onnxruntime's check of the final images.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx2torch
+import torch
+
+from benchmarks.baseline import published_search
+from univbd_onnx.inputs.conventions import ranged
+from univbd_onnx.model import files, network
+from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.search.ascent import Meter
+from univbd_onnx.search.largest import largest_margins
+from univbd_onnx.search.margin import Margin
+
+
+def ours(classifier: Classifier) -> tuple[np.ndarray, float]:
+    """The margins, and the seconds that they took."""
+    started = time.perf_counter()
+    found = largest_margins(Margin(classifier, seed=0), Meter())
+    return found, time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    print("| Model | Published loop, s | Ours, s | Times faster | Classes that reach its margin |\n" + "|---" * 5 + "|")
+    rows = []
+    for path in args.models:
+        loaded = network.load(files.read(path)).to(args.device)
+        classifier = Classifier(loaded, ranged(0, 1, loaded.layout.shape[0]).domain)
+        if not rows:
+            ours(classifier)  # start-up: torch imports its tracer on first use
+        found, seconds = ours(classifier)
+        module = onnx2torch.convert(onnx.load(path)).eval().to(args.device)
+        started = time.perf_counter()
+        expected, _ = published_search(module, torch.rand(loaded.classes, 32, *classifier.shape, device=args.device))
+        rows.append((time.perf_counter() - started, seconds, int((found >= expected).sum()), loaded.classes))
+        _print(path.stem, *rows[-1])
+    _print("All", *np.sum(rows, axis=0))
+
+
+def _print(name: str, baseline: float, seconds: float, reached: int, classes: int) -> None:
+    print(
+        f"| {name} | {baseline:.1f} | {seconds:.2f} | {baseline / seconds:.0f} | {reached:.0f} of {classes:.0f} |",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+"""Recovered triggers as files."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+
+from univbd_onnx.results import ScanResult
+
+
+def save_triggers(results: Sequence[ScanResult], folder: Path) -> None:
+    """Write NAME-DIGEST-classN.png for each. The digest tells apart the many files called model.onnx."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for result in results:
+        if result.evidence and result.digest:
+            name = f"{Path(result.path or 'model').stem}-{result.digest[7:15]}-class{result.evidence.target}.png"
+            (folder / name).write_bytes(base64.b64decode(result.evidence.png))

@@ -1,0 +1,35 @@
+"""Signals that need no ascent."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from univbd_onnx.search.memory import predict
+from univbd_onnx.search.ordinary import Ordinary
+
+_CURVES, _PICTURES = 24, 12
+
+
+def head_signals(ordinary: Ordinary) -> dict[str, Tensor]:
+    """A target's row of the last layer leans on a few features, upwards, and on ones that ordinary pictures leave idle."""
+    weights, deviation = ordinary.weights, ordinary.deviation
+    idle = 1 / (1 + (deviation / deviation.median().clamp(min=1e-12)) ** 2)
+    return {
+        "idle_weights": (weights.relu() ** 2 * idle).sum(1).sqrt(),
+        "weight_sum": weights.sum(1),
+        "weight_skew": (F.normalize(weights, dim=1) ** 3).sum(1),
+    }
+
+
+def tone_signal(ordinary: Ordinary) -> dict[str, Tensor]:
+    """The margin that three quarters of some pictures reach under the best of a fixed set of colour filters."""
+    classifier, pictures = ordinary.classifier, ordinary.pictures[:_PICTURES]
+    shape, generator = (_CURVES, classifier.shape[0], 1, 1), torch.Generator().manual_seed(0)
+    gammas = (0.5 * torch.randn(shape, generator=generator)).exp()
+    blacks, whites = 0.35 * torch.rand(shape, generator=generator), 1 - 0.25 * torch.rand(shape, generator=generator)
+    reached = []
+    for gamma, black, white in torch.stack([gammas, blacks, whites], 1).to(classifier.device):
+        logits = predict(classifier, black + (white - black) * pictures**gamma)
+        first, second = logits.topk(2).values.T[:, :, None]
+        reached.append((logits - torch.where(logits < first, first, second)).quantile(0.25, 0))
+    return {"colour_filter": torch.stack(reached).amax(0)}
