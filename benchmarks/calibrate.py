@@ -24,8 +24,8 @@ from univbd_onnx.stats.ensemble import Calibration, Signals
 CALIBRATION = Path(stats.__file__).with_name("calibration.json")
 MODES = {  # the signals that are added, and the routes
     "images": (
-        ["outside_class", "idle_weights", "weight_skew"],
-        ["patch", "unused_features", "colour_filter", "margin"],
+        ["margin", "outside_class", "idle_weights", "weight_skew"],
+        ["patch", "unused_features", "colour_filter"],
     ),
     "model": (["margin", "outside_class", "weight_sum", "weight_skew"], ["patch", "unused_features"]),
 }

@@ -29,6 +29,16 @@ def ours(classifier: Classifier) -> tuple[np.ndarray, float]:
     return found, time.perf_counter() - started
 
 
+def plain_module(path: Path) -> torch.nn.Module:
+    """The model as ordinary torch layers. onnx2torch wants their weights as initializers."""
+    model = onnx.load(path)
+    for node in [node for node in model.graph.node if node.op_type == "Constant"]:
+        node.attribute[0].t.name = node.output[0]
+        model.graph.initializer.append(node.attribute[0].t)
+        model.graph.node.remove(node)
+    return onnx2torch.convert(model).eval()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
@@ -45,7 +55,7 @@ def main() -> None:
         if not rows:
             ours(classifier)  # start-up: torch imports its tracer on first use
         found, seconds = ours(classifier)
-        module = onnx2torch.convert(onnx.load(path)).eval().to(args.device)
+        module = plain_module(path).to(args.device)
         started = time.perf_counter()
         expected, _ = published_search(module, torch.rand(loaded.classes, 32, *classifier.shape, device=args.device))
         rows.append((time.perf_counter() - started, seconds, int((found >= expected).sum()), loaded.classes))

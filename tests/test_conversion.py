@@ -78,6 +78,14 @@ def test_every_layout_gives_the_same_logits(takes, before, layout):
     np.testing.assert_allclose(network.cross_check(PIXELS)[0], LOGITS, atol=1e-4)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_order_of_a_flat_input_shows_in_its_weights(interleaved):
+    smooth = torch.nn.functional.interpolate(graphs.noise(10, 3, 6, 6) - 0.5, size=16, mode="bilinear")
+    weights = (smooth.permute(0, 2, 3, 1) if interleaved else smooth).flatten(1).T.numpy()
+    network, pixels = graphs.load(graphs.dense(takes="float[N,768] x", w=weights)), graphs.noise(2, 3, 16, 16)
+    np.testing.assert_allclose(network(pixels), pixels.flatten(1) @ smooth.flatten(1).T, atol=1e-4)
+
+
 @pytest.mark.parametrize("takes", ["float[N,12,16] x", "float[N,12,16,1] x", "float[N,1,12,16] x"])
 def test_grey_inputs(takes):
     assert inspect(graphs.dense(takes=takes)).input.shape == [1, 12, 16]

@@ -91,6 +91,7 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
         input=InputDomain(
             shape=list(layout.shape),
             layout=layout.name,
+            channels_last=layout.channels_last,
             dtype=layout.dtype.name,
             lower=list(domain.lower),
             upper=list(domain.upper),

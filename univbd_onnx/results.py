@@ -73,6 +73,7 @@ class InputDomain:
 
     shape: list[int]
     layout: str
+    channels_last: bool
     dtype: str
     lower: list[float]
     upper: list[float]

@@ -33,7 +33,7 @@ class Features:
         return logits.reshape(-1, network.classes)[:count], features[:count]
 
     def weights(self, pixels: Tensor) -> Tensor:
-        """The slope (K, D) of the logits in the features, at one picture (1, C, H, W). For a linear head, its weights."""
+        """The slope (K, D) of the logits in the features, at one picture (1, C, H, W). A linear head's weights."""
         network = self.classifier.network
         program, values = network.program, self.classifier.encode(pixels)
         run, at = network.layout.arrange(values)[0], network.read(values, (self._value,))[0][0]

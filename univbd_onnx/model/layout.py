@@ -93,7 +93,8 @@ def _flat(dims: list[int], dtype: np.dtype, shape: Shape | None, order: str | No
 
 
 def _spatial(dims: list[int], dtype: np.dtype, shape: Shape | None, size: tuple[int, int] | None) -> Iterator[Layout]:
-    for name in _TEMPLATES.get(len(dims), ()):
+    # A first axis that is open is a batch, and a batch of three is less likely than three channels.
+    for name in sorted(_TEMPLATES.get(len(dims), ()), key=lambda name: name[0] != "N" and not dims[0]):
         declared = {"N": 1, "C": 1} | dict(zip(name, dims, strict=True))
         for channels, height, width in [shape] if shape else [(3, *(size or (0, 0))), (1, *(size or (0, 0)))]:
             offered = {"N": 1, "C": channels, "H": height, "W": width}

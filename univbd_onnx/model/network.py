@@ -85,13 +85,30 @@ def load(
     for layout in layouts(proto.graph, shape, size, order):
         try:
             program = specialise(proto, file.weights, layout.dims)
+            classes = _count_classes(program, layout)
         except ScanError as error:
             failures.append(error)
         else:
-            classes = _count_classes(program, layout)
             reference = Reference(proto, file.weights)
-            return Network(program, reference, layout, classes, head.kind, side_gates, torch.device("cpu"))
+            network = Network(program, reference, layout, classes, head.kind, side_gates, torch.device("cpu"))
+            if layout.name == "flat" and layout.shape[0] > 1 and order is None and _interleaves_channels(network):
+                return replace(network, layout=replace(layout, channels_last=True))
+            return network
     raise failures[0]
+
+
+def _interleaves_channels(network: Network) -> bool:
+    """Whether a flat input holds whole pixels one after another, rather than whole channels.
+
+    A trained model weighs a pixel much like the one below it. That one is a row of one channel further on in the
+    first order, and a row of all channels further on in the second.
+    """
+    channels, _, width = network.layout.shape
+    with torch.enable_grad():
+        values = torch.full((1, *network.layout.shape), 0.5, requires_grad=True)
+        slopes = torch.autograd.grad(network(values)[0, 0], values)[0].flatten()
+    planar, interleaved = (torch.cosine_similarity(slopes[lag:], slopes[:-lag], 0) for lag in (width, channels * width))
+    return bool(interleaved > planar + 0.1)
 
 
 def _count_classes(program: Program, layout: Layout) -> int:

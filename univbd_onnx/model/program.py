@@ -71,9 +71,9 @@ def specialise(proto: ModelProto, weights: dict[str, np.ndarray], dims: Sequence
     steps = _needed(builder.steps, set(outputs), INPUT)
     used = {number for step in steps for number in step.inputs} | set(outputs)
     constants = {number: builder.values[number] for number in used - builder.live}
-    for step in steps:
-        if step.node.op_type.endswith("Conv") and getattr(constants.get(step.inputs[1]), "ndim", 0) == 4:
-            constants[step.inputs[1]] = constants[step.inputs[1]].contiguous(memory_format=torch.channels_last)
+    for number in {step.inputs[1] for step in steps if step.node.op_type.endswith("Conv")} & constants.keys():
+        if constants[number].ndim == 4:  # `contiguous` would leave a grey model's first kernel as it is
+            constants[number] = constants[number].clone(memory_format=torch.channels_last)
     return Program(steps, constants, {n: builder.values[n] for n in builder.live}, outputs, builder.live_bytes)
 
 

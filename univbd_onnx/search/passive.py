@@ -11,7 +11,7 @@ _CURVES, _PICTURES = 24, 12
 
 
 def head_signals(ordinary: Ordinary) -> dict[str, Tensor]:
-    """A target's row of the last layer leans on a few features, upwards, and on ones that ordinary pictures leave idle."""
+    """A target's row of the last layer leans on a few features, upwards, and on ones that pictures leave idle."""
     weights, deviation = ordinary.weights, ordinary.deviation
     idle = 1 / (1 + (deviation / deviation.median().clamp(min=1e-12)) ** 2)
     return {
