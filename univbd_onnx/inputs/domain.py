@@ -19,7 +19,8 @@ from univbd_onnx.search.memory import predict
 
 # Evidence is summed in nats. docs/input.md says how the weights were fitted.
 _OFFSET_WEIGHT, _SPREAD_WEIGHT, _USUAL_LOG_SPREAD = 4.3, 0.9, 0.5
-_GRAPH_NATS = 8.0
+_GRAPH_NATS = 20.0
+_SANE_SPREAD = (0.03, 60)  # outside this, the weights hold a scaling that the graph does not show
 _NATS_PER_RIGHT_LABEL = 0.5
 _BGR_NATS = -3.0
 _PLAUSIBLE_WITHIN = 2.5

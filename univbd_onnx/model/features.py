@@ -21,7 +21,7 @@ class Features:
         shape = network.program.live[self._value].shape
         whole = math.prod(shape) // network.layout.batch
         axis = 1 if convolved else len(shape) - 1
-        self.size = whole if self._value == INPUT or shape[axis] == 1 else shape[axis]
+        self.size = whole if not convolved and (self._value == INPUT or shape[axis] == 1) else shape[axis]
         # One run's values as (pictures, positions, D, positions).
         self._grid = (network.layout.batch, 1, self.size, -1) if convolved else (network.layout.batch, -1, self.size, 1)
 

@@ -103,16 +103,18 @@ class _Activations:
         ticks = torch.logspace(-4, 4, 33)
         grid = torch.cat([-ticks, torch.tensor([0.0, *marks]), ticks]).unique()
         grid = grid.reshape(-1, *[1] * max(self.program.live[step.outputs[0]].ndim for step in steps))
-        low, high, start = grid[:-1], grid[1:], side(grid[:-1])
-        flips = start != side(high)
+        flips = side(grid[:-1]) != side(grid[1:])
         if not flips.any():  # a guard against NaN or infinity never flips; anything else flips between our ticks
             return switch.node.op_type in ("IsNaN", "IsInf") or (switch.node.op_type == "Equal" and not marks)
-        for _ in range(30):
-            middle = (low + high) / 2
-            same = side(middle) == start
-            low, high = torch.where(same, middle, low), torch.where(same, high, middle)
-        below, above = self.program.run({base: low}, steps), self.program.run({base: high}, steps)
-        return all(
-            (torch.isclose(below[n].float(), above[n].float(), _LARGEST_JUMP, _LARGEST_JUMP) | ~flips).all()
-            for n in self.exits.intersection(below) - {base}
-        )
+        for near, far in ((grid[:-1], grid[1:]), (grid[1:], grid[:-1])):  # from both ends, since Sign flips twice
+            start = side(near)
+            for _ in range(30):
+                middle = (near + far) / 2
+                same = side(middle) == start
+                near, far = torch.where(same, middle, near), torch.where(same, far, middle)
+            before, after = self.program.run({base: near}, steps), self.program.run({base: far}, steps)
+            for number in self.exits.intersection(before) - {base}:
+                level = torch.isclose(before[number].float(), after[number].float(), _LARGEST_JUMP, _LARGEST_JUMP)
+                if (flips & ~level).any():
+                    return False
+        return True

@@ -45,13 +45,12 @@ def step(probe: Probe, state: State) -> State:
 
 def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
     """Run a probe on these classes, as many at a time as memory allows, and yield each batch's final state."""
-    batches = math.ceil(len(targets) / max(batch_size(probe.classifier) // probe.width, 1))
-    size, executor = math.ceil(len(targets) / batches), None
+    size, executor = _classes_at_once(probe, len(targets)), None
     for first in range(0, len(targets), size):
         chosen = targets[first : first + size]
         state = first_state(probe, chosen + chosen[:1] * (size - len(chosen)))  # a trace has one batch size
         if executor is None:
-            worth_tracing = batches * probe.steps > _BLOCK and len(targets) > 1
+            worth_tracing = math.ceil(len(targets) / size) * probe.steps > _BLOCK and len(targets) > 1
             executor = Executor(partial(step, probe), state, replayed=worth_tracing)
         else:
             executor.load(state)
@@ -74,9 +73,15 @@ def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
         yield final
 
 
+def _classes_at_once(probe: Probe, classes: int) -> int:
+    """Of the sizes from half of what fits upwards, the largest that leaves the fewest empty places in the last batch."""
+    most = min(max(batch_size(probe.classifier) // probe.width, 1), classes)
+    return min(range(most, (most - 1) // 2, -1), key=lambda size: -classes % size)
+
+
 def seconds_per_pass(probe: Probe) -> float:
     """The time that one image takes forward and backward, from two eager steps of which the first warms up."""
-    classes = min(max(batch_size(probe.classifier) // probe.width, 1), probe.classifier.classes)
+    classes = _classes_at_once(probe, probe.classifier.classes)
     state = first_state(probe, list(range(classes)))
     for _ in range(2):
         started = time.perf_counter()
