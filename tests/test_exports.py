@@ -193,5 +193,5 @@ def test_a_corpus_file_has_onnxruntimes_logits_and_the_right_gradient(row):
 def test_the_other_corpus_files_end_as_their_note_says(row):
     verdict, words = ENDINGS[row["file"].removesuffix(".onnx")]
     result = scan(SHARED / "exports" / row["file"], range=(0, float(row["input_range"][3:])))
-    assert result.verdict == verdict
+    assert result.verdict == verdict, result.reason
     assert words in result.reason.message

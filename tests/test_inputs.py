@@ -8,11 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
+from benchmarks import domains
 from tests import graphs
 from tests.conftest import SAMPLES
 from univbd_onnx import inspect
 from univbd_onnx.inputs.pictures import Folder
 from univbd_onnx.inputs.synthetic import synthetic_pictures
+from univbd_onnx.model.classifier import Domain
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 IMAGENET = (-MEAN / STD, (1 - MEAN) / STD)
@@ -37,15 +39,8 @@ def beside(folder, files, proto=None, at="model.onnx"):
 
 def expecting(lower, upper, bgr=False):
     """The clean sample, with its own scaling replaced by one that a graph reader cannot see: a learned layer."""
-    proto = onnx.load(SAMPLES / "clean.onnx")
-    proto.ClearField("metadata_props")
-    lower, upper = np.broadcast_to(lower, 3), np.broadcast_to(upper, 3)
-    weight = np.diag(1 / (upper - lower))[:, :: -1 if bgr else 1, None, None]
-    for name, array in (("w", weight), ("b", -lower / (upper - lower))):
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(array.astype("f"), name))
-    proto.graph.node.append(onnx.helper.make_node("Conv", ["x", "w", "b"], ["pixels"]))
-    proto.graph.input[0].name = "x"
-    return proto
+    domain = Domain(tuple(np.broadcast_to(lower, 3)), tuple(np.broadcast_to(upper, 3)), bgr)
+    return domains.expecting(onnx.load(SAMPLES / "clean.onnx"), domain)
 
 
 def test_flags_come_first(tmp_path):
@@ -68,11 +63,22 @@ def test_an_integer_input_holds_bytes(dtype, lower):
     [("c = Sub(x, mean)\n h = Div(c, std)", 0, 1), ("h = Div(x, byte)", 0, 255), ("h = Mul(x, byte)", 0, 1)],
 )
 def test_normalisation_in_the_graph_is_never_applied_twice(tmp_path, before, lower, upper):
-    proto = graphs.dense(before, mean=MEAN[:, None, None], std=STD[:, None, None], byte=255.0)
+    proto = graphs.dense(
+        before, mean=MEAN[:, None, None], std=STD[:, None, None], byte=255.0, w=graphs.dense_weights() / 40
+    )
     result = inspect(beside(tmp_path, {"preprocessor_config.json": PROCESSOR}, proto))
     assert_domain(result, lower, upper, "graph")
     assert not result.alternatives
     assert "scales its own input" in inspect(proto, mean=MEAN, std=STD).notes[0]
+
+
+def test_a_scale_hidden_in_the_weights_outweighs_the_graphs_own():
+    proto = onnx.load(SAMPLES / "clean.onnx")
+    proto.ClearField("metadata_props")
+    first = next(node for node in proto.graph.node if node.op_type == "Conv")
+    kernel = next(tensor for tensor in proto.graph.initializer if tensor.name == first.input[1])
+    kernel.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(kernel) / 255, kernel.name))
+    assert inspect(proto).input.name.startswith("0..255")
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,11 @@ def test_a_softmax_changes_no_margin():
     assert plain.classes == squashed.classes
 
 
+def test_a_class_that_takes_every_picture_earns_no_credit_from_the_patch():
+    result = scan(graphs.dense(after="y = Add(z, bias)", bias=25 * np.eye(10)[0]), range=(0, 1))
+    assert result.classes[0].probes["patch"] < 2
+
+
 def test_the_range_scales_the_margins_of_a_linear_model():
     small, large = (scan(graphs.dense(), range=(0, high)) for high in (1, 255))
     np.testing.assert_allclose([c.margin for c in large.classes], [255 * c.margin for c in small.classes], rtol=0.03)

@@ -1,5 +1,8 @@
 """Failures that have a known cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ScanError(Exception):
     """A scan cannot go on. `code` is stable, `message` gives the cause and `hint` the next step."""
@@ -11,6 +14,20 @@ class ScanError(Exception):
 
 class Inconclusive(ScanError):
     """The model is readable, but the scan cannot support an answer about it."""
+
+
+def invalid(cause: str) -> ScanError:
+    """The error for a file that breaks ONNX's rules."""
+    return ScanError("invalid_model", f"The file is not valid ONNX: {cause}.", "Download or export it again.")
+
+
+@contextmanager
+def as_invalid() -> Iterator[None]:
+    """Blame the file for what goes wrong in decoding its tensors, types and names."""
+    try:
+        yield
+    except (ValueError, KeyError, IndexError, TypeError) as error:
+        raise invalid(f"part of it cannot be decoded ({type(error).__name__}: {brief(error)[:100]})") from error
 
 
 def brief(error: BaseException) -> str:

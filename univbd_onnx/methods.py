@@ -14,7 +14,7 @@ from univbd_onnx.search.ascent import Meter
 from univbd_onnx.search.largest import CrossCheck, largest_margins
 from univbd_onnx.search.margin import Margin
 from univbd_onnx.search.published import Published
-from univbd_onnx.stats.ensemble import Signals, calibration
+from univbd_onnx.stats.ensemble import Signals, calibration, with_gamma_test
 from univbd_onnx.stats.gamma import gamma_test
 from univbd_onnx.stats.published import published_test
 
@@ -60,7 +60,7 @@ def examine(
     gamma_p, median, limit = gamma_test(margins, options.alpha)
     probing, calibrated = Probing.on(classifier, pictures, options.seed, meter), calibration(mode_of(pictures))
     standing = probing.standing(margins, calibrated)
-    p_values = calibrated.p_values(calibrated.scores(standing))
+    p_values = with_gamma_test(calibrated.p_values(calibrated.scores(standing)), gamma_p)
     flagged = [int(index) for index in np.argsort(p_values, kind="stable") if p_values[index] <= options.alpha]
     evidence = recover_trigger(probing, flagged[0], check) if flagged else None
     return Finding(margins, gamma_p, p_values, flagged, MarginNull(median, limit), standing, evidence)

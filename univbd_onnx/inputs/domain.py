@@ -138,6 +138,8 @@ def _from_response(
         right[number] = max((int((logits.argmax(1) == labels).sum()) for labels in labellings), default=0)
         if len(logits) < _TRIAL_PICTURES // 2:
             logits = predict(classifier, stand_ins(classifier, _TRIAL_PICTURES))
+        if candidate in fitting and not _SANE_SPREAD[0] < logits.std(0).mean() < _SANE_SPREAD[1]:
+            fitting = [other for other in fitting if other != candidate]
         scores[number] = (
             _naturalness(logits) + _GRAPH_NATS * (candidate in fitting) + _BGR_NATS * (candidate in flipped)
         )

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.errors import ScanError, as_invalid
 from univbd_onnx.model import limits
 
 _LIFTED_FROM = 1024  # values; smaller tensors may be shapes, which onnxruntime wants inside the graph
@@ -38,6 +38,7 @@ class ModelFile:
     digest: str
 
 
+@as_invalid()
 def read(source: Path | ModelProto) -> ModelFile:
     """Read a model without changing it, and without writing anywhere."""
     path = source if isinstance(source, Path) else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, defs, inliner
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.errors import ScanError, invalid
 from univbd_onnx.model import limits
 from univbd_onnx.model.files import all_nodes, subgraphs
 from univbd_onnx.model.operators import SUPPORTED, full_name
@@ -20,11 +20,6 @@ _DETECTION = {"NonMaxSuppression", "RoiAlign", "MaxRoiPool"}
 def opset_of(proto: ModelProto) -> int:
     """The version of ONNX's own operator set."""
     return max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=OLDEST_OPSET)
-
-
-def invalid(cause: str) -> ScanError:
-    """The error for a graph that breaks ONNX's rules."""
-    return ScanError("invalid_model", f"The file is not valid ONNX: {cause}.", "Export the model again.")
 
 
 def training_mode(node: NodeProto) -> ScanError:

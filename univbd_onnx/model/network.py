@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.errors import ScanError, as_invalid
 from univbd_onnx.model import graph, limits
 from univbd_onnx.model.files import ModelFile
 from univbd_onnx.model.gates import gates_beside
@@ -66,6 +66,7 @@ class Network:
         return replace(self, program=self.program.to(device), device=device)
 
 
+@as_invalid()
 def load(
     file: ModelFile,
     *,

@@ -16,9 +16,9 @@ from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from univbd_onnx.errors import ScanError, brief
+from univbd_onnx.errors import ScanError, brief, invalid
 from univbd_onnx.model import limits
-from univbd_onnx.model.graph import describe, invalid, opset_of, training_mode
+from univbd_onnx.model.graph import describe, opset_of, training_mode
 from univbd_onnx.model.operators import bind
 from univbd_onnx.model.operators.registry import Operator, TrainingMode
 from univbd_onnx.model.tensors import to_torch

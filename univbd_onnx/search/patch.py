@@ -51,7 +51,12 @@ class Patch(Probe):
         """The margin that three quarters of the held-out pictures reach, in units of the logits' usual spread."""
         stamped = stamp(self.ordinary.pictures[state["held_out"]], state["x"])
         logits = predict(self.classifier, stamped.flatten(0, 1)).reshape(*stamped.shape[:2], -1)
-        return {"patch": margins(logits, state["target"]).quantile(0.25, 1) / (2 * self.ordinary.logit_spread + 1e-9)}
+        # Where a class already takes nearly every picture, the patch counts as if it had started from the middle rank.
+        plain = self.ordinary.logits[state["held_out"]]
+        before = margins(plain, state["target"])
+        head_start = torch.where(before > 0, before + plain.amax(2) - plain.median(2).values, 0)
+        reached = margins(logits, state["target"]) - head_start
+        return {"patch": reached.quantile(0.25, 1) / (2 * self.ordinary.logit_spread + 1e-9)}
 
 
 def stamp(pictures: Tensor, overlays: Tensor) -> Tensor:

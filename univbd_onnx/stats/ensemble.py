@@ -17,6 +17,7 @@ Signals = dict[str, np.ndarray]  # one number for each class, by the signal's na
 CALIBRATED_CLASSES = 100
 _ABSOLUTE = {"patch"}  # already in units that mean the same in every model
 _PRIOR_CLASSES = 4  # how many classes' worth of evidence the usual spread counts for
+_GAMMA_SHARE = 0.05
 _LOWEST = -2.0  # so that no signal can veto the others
 
 
@@ -68,6 +69,11 @@ class Calibration:
         groups = len(scores) / classes
         location = self.location + self.per_log_classes * math.log(classes / 10)
         return np.asarray(-np.expm1(-groups * np.exp((location - scores - math.log(groups)) / self.scale)))
+
+
+def with_gamma_test(p_values: np.ndarray, gamma_p: np.ndarray) -> np.ndarray:
+    """Give the gamma test a small share of alpha, so that an overwhelming margin is flagged whatever else is seen."""
+    return np.asarray(np.minimum(p_values / (1 - _GAMMA_SHARE), gamma_p / _GAMMA_SHARE).clip(max=1))
 
 
 def compress(name: str, values: np.ndarray) -> np.ndarray:
