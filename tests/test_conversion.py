@@ -119,6 +119,14 @@ def test_random_models_are_refused(before):
     assert scan(graphs.dense(before, half=0.5, on=True)).reason.code == "training_mode"
 
 
+def test_batch_statistics_are_refused_on_pixels_but_not_on_weights():
+    normalise = "n, m, v = BatchNormalization<training_mode=1>({}, ones, ones, ones, ones)\n"
+    on_pixels = graphs.dense(normalise.format("x") + "h = Identity(n)", ones=np.ones(3))
+    on_weights = graphs.dense(normalise.format("k") + "h = Mul(x, n)", ones=np.ones(3), k=PIXELS[:1].numpy())
+    assert inspect(on_pixels).reason.code == "training_mode"
+    assert inspect(on_weights).cross_check.passed
+
+
 def test_a_wrong_conversion_is_an_error(monkeypatch):
     monkeypatch.setitem(OPERATORS, "Sqrt", lambda x: x)
     result = scan(graphs.dense("h = Sqrt(x)"), range=(0, 1))

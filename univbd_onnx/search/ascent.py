@@ -74,7 +74,7 @@ def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
 
 
 def _classes_at_once(probe: Probe, classes: int) -> int:
-    """Of the sizes from half of what fits upwards, the largest that leaves the fewest empty places in the last batch."""
+    """From half of what fits upwards, the largest size that leaves the fewest empty places in the last batch."""
     most = min(max(batch_size(probe.classifier) // probe.width, 1), classes)
     return min(range(most, (most - 1) // 2, -1), key=lambda size: -classes % size)
 

@@ -25,9 +25,12 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
     outputs: int,
+    live: bool,
 ) -> Tensor:
     if training_mode or outputs > 1:
-        raise TrainingMode
+        if live:
+            raise TrainingMode
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)  # standardised weights, as in NFNet
     gain = scale * (variance + epsilon).rsqrt()
     shift = bias - mean * gain
     return x * per_channel(gain, x.ndim) + per_channel(shift, x.ndim) if spatial else x * gain + shift
