@@ -78,6 +78,16 @@ def test_a_closed_pipe_does_not_change_the_status():
     os.close(writer)
 
 
+def test_a_path_may_come_before_or_after_the_mean_and_std(capsys):
+    flags = ["--format", "json", "--mean", 0.5, 0.5, 0, "--std", 0.5, 0.25, 1]
+    for arguments in ([SAMPLES / "clean.onnx", *flags], [*flags, SAMPLES / "clean.onnx"]):
+        assert call("inspect", *arguments) == 0
+        [model] = json.loads(capsys.readouterr().out)["models"]
+        assert model["input"]["lower"] == [-1, -2, 0]
+    with pytest.raises(SystemExit, match="2"):
+        call("inspect", *flags)
+
+
 def test_no_model_is_inconclusive(tmp_path, capsys):
     assert call("scan", tmp_path) == 3
     assert "no .onnx file" in capsys.readouterr().err

@@ -19,6 +19,7 @@ LOGITS = PIXELS.flatten(1).numpy() @ graphs.dense_weights()
         ("p = Softmax(z)\n y = Log(p)", "float[N,K] y", "softmax"),
         ("p = Softmax(z)\n y = Mul(p, hundred)", "float[N,K] y", "softmax"),
         ("e = Exp(z)\n s = ReduceSum(e, one)\n y = Div(e, s)", "float[N,K] y", "softmax"),
+        ("p = Softmax(z)\n m = Mul(p, hundred)\n y = ArgMax<axis=1>(m)", "int64[N,1] y", "softmax"),
         ("y = Sigmoid(z)", "float[N,K] y", "sigmoid"),
         ("y = Tanh(z)", "float[N,K] y", "logits"),
         ("p = Softmax(z)\n q = QuantizeLinear(p, hundred)\n y = Identity(q)", "uint8[N,K] y", "softmax"),
@@ -120,9 +121,10 @@ def test_random_models_are_refused(before):
 
 
 def test_batch_statistics_are_refused_on_pixels_but_not_on_weights():
-    normalise = "n, m, v = BatchNormalization<training_mode=1>({}, ones, ones, ones, ones)\n"
-    on_pixels = graphs.dense(normalise.format("x") + "h = Identity(n)", ones=np.ones(3))
-    on_weights = graphs.dense(normalise.format("k") + "h = Mul(x, n)", ones=np.ones(3), k=PIXELS[:1].numpy())
+    normalise = "n, m, v = BatchNormalization<training_mode=1>({}, a, b, c, d)\n"
+    constants = {name: np.ones(3) for name in "abcd"} | {"k": PIXELS[:1].numpy()}
+    on_pixels = graphs.dense(normalise.format("x") + "h = Identity(n)", **constants)
+    on_weights = graphs.dense(normalise.format("k") + "h = Mul(x, n)", **constants)
     assert inspect(on_pixels).reason.code == "training_mode"
     assert inspect(on_weights).cross_check.passed
 

@@ -189,6 +189,19 @@ def test_a_corpus_file_has_onnxruntimes_logits_and_the_right_gradient(row):
         np.testing.assert_allclose(ahead - behind, 2 * (gradient * step).sum((1, 2, 3)), rtol=0.05)
 
 
+@pytest.mark.parametrize("family", sorted({row["family"].rstrip("~") or row["file"] for row in SCANNED}))
+def test_the_corpus_scans_and_the_same_weights_get_the_same_verdict(family):
+    ranges = {"0..1": {"range": (0, 1)}, "0..255": {"range": (0, 255)}}
+    ranges["imagenet"] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+    endings = {}
+    for row in SCANNED:
+        if (row["family"].rstrip("~") or row["file"]) == family:
+            result = scan(SHARED / "exports" / row["file"], shape=(3, 32, 32), **ranges[row["input_range"]])
+            assert result.verdict in ("not_detected", "suspected"), (row["file"], result.reason)
+            endings[row["file"]] = result.verdict, *result.flagged
+    assert len(set(endings.values())) == 1, endings
+
+
 @pytest.mark.parametrize("row", [row for row in CORPUS if row["expect"] != "scan"], ids=lambda row: row["file"])
 def test_the_other_corpus_files_end_as_their_note_says(row):
     verdict, words = ENDINGS[row["file"].removesuffix(".onnx")]

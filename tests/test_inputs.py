@@ -135,6 +135,7 @@ def test_a_damaged_configuration_is_not_passed_over(tmp_path, content):
     result = inspect(beside(tmp_path, {"preprocessor_config.json": content}))
     assert result.reason.code == "bad_config"
     assert "preprocessor_config.json" in result.reason.message
+    assert inspect(tmp_path / "model.onnx", range=(0, 1)).notes == [result.reason.message]
 
 
 @pytest.mark.parametrize("names", [json.dumps(NAMES), str(dict(enumerate(NAMES))), ",".join(NAMES)])

@@ -9,6 +9,7 @@ import torch
 from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+from tests.conftest import ROOT
 from univbd_onnx.model.files import all_nodes
 from univbd_onnx.model.graph import opset_of
 from univbd_onnx.model.operators import SUPPORTED, full_name
@@ -41,6 +42,12 @@ def in_scope(case):
 
 with warnings.catch_warnings(action="ignore"):
     CASES = [case for case in collect_testcases() if in_scope(case)]
+
+
+def test_the_docs_list_exactly_the_supported_operators():
+    table = (ROOT / "docs/models.md").read_text().split("## Operators")[1].split("\n## ")[0]
+    rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("| ")][1:]
+    assert {name.strip() for row in rows for name in row.split(",")} == {name.split(".")[-1] for name in SUPPORTED}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.baseline import published_search
 from tests import graphs
+from univbd_onnx.model.classifier import Classifier, Domain
 from univbd_onnx.search import ascent, executor
 from univbd_onnx.search.ascent import Meter
 from univbd_onnx.search.largest import largest_margins
@@ -113,6 +114,13 @@ def test_the_traced_step_reads_no_tensor_on_the_host(number):
     kernels = [str(node.target) for node in runner.traced.graph.nodes if node.op == "call_function"]
     assert any("convolution_backward" in kernel for kernel in kernels)
     assert not [kernel for kernel in kernels if "lift_fresh" in kernel or "_local_scalar" in kernel]
+
+
+def test_a_step_makes_no_tensor_on_another_device():
+    """The meta device stands in for a GPU: torch refuses to mix its tensors with the CPU's."""
+    on_cpu = graphs.classifier(shape_reading_model())
+    probe = Margin(Classifier(on_cpu.network.to(torch.device("meta")), Domain((-1,) * 3, (1,) * 3, bgr=True)), seed=0)
+    assert {tensor.device.type for tensor in ascent.step(probe, ascent.first_state(probe, [0, 1])).values()} == {"meta"}
 
 
 def test_a_replay_that_differs_falls_back_to_eager_steps():

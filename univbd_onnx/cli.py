@@ -6,8 +6,10 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -29,7 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    args = _parser().parse_args(arguments)
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    if not args.paths:
+        parser.error("give at least one PATH")
     if args.verbose:
         logging.basicConfig()
         logging.getLogger("univbd_onnx").setLevel(logging.DEBUG)
@@ -83,6 +88,17 @@ def _models(path: Path) -> list[Path]:
     return sorted(found for found in path.rglob("*") if found.suffix.lower() == ".onnx" and not found.is_dir())
 
 
+class _Numbers(argparse.Action):
+    """One number for each channel. A path may follow them."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        numbers = []
+        with suppress(ValueError):
+            numbers.extend(map(float, values))
+        setattr(namespace, self.dest, numbers)
+        namespace.paths = [*namespace.paths, *map(Path, values[len(numbers) :])]
+
+
 def _report_path(text: str) -> Path:
     path = Path(text)
     if path.suffix.lower() != ".json":
@@ -106,12 +122,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="an .onnx file, or a folder of them")
+    command.add_argument(
+        "paths",
+        nargs="*",
+        action="extend",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="an .onnx file, or a folder of them",
+    )
     add = command.add_argument_group("the model").add_argument
     add("--images", metavar="DIR", help="clean pictures; class subfolders are optional")
     add("--range", nargs=2, type=float, metavar=("LO", "HI"), help="what pixels 0 and 255 become at the input")
-    add("--mean", nargs="+", type=float, metavar="M", help="or: (pixel / 255 - mean) / std, in RGB order")
-    add("--std", nargs="+", type=float, metavar="S")
+    add("--mean", nargs="+", action=_Numbers, metavar="M", help="or: (pixel / 255 - mean) / std, in RGB order")
+    add("--std", nargs="+", action=_Numbers, metavar="S")
     add("--bgr", action="store_true", help="the model takes its channels in BGR order")
     add("--shape", nargs=3, type=int, metavar=("C", "H", "W"), help="where the file leaves it open")
     add("--layout", choices=LAYOUTS, help="the order of a flat or ambiguous input")

@@ -66,5 +66,5 @@ def _finite(signals: dict[str, Tensor]) -> Signals:
     for name, values in signals.items():
         if not values.isfinite().all():
             message = f"The model gives NaN or infinity on some pictures in its input range, in the {name} probe."
-            raise Inconclusive("non_finite", message, "Check the input range.")
+            raise Inconclusive("non_finite_probe", message, "Check the input range.")
     return {name: values.double().cpu().numpy() for name, values in signals.items()}

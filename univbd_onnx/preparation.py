@@ -102,8 +102,8 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
         ),
         alternatives=[Alternative(other.name, other.flags) for other in choice.candidates[1:]],
     )
-    if choice.note:
-        draft.note(choice.note)
+    for note in filter(None, [choice.note, *(each.failure for each in stated)]):
+        draft.note(note)
 
     classifier = Classifier(network, domain)
     trial = synthetic_pictures(max(min(batch_size(classifier), _CHECKED_PICTURES), 4), layout.shape, seed=1).clone()

@@ -60,6 +60,8 @@ def choose_domain(
         low = -128 if dtype == np.int8 else 0
         return Choice([ordered(ranged(low, low + 255, channels))], "graph", f"the input's type is {dtype.name}")
     for statement in stated:
+        if statement.failure:  # it may have stated the range
+            raise ScanError("bad_config", statement.failure, "Repair that file, or give --range, or --mean and --std.")
         if statement.domain and len(statement.domain.lower) in (1, channels):
             candidate = ordered(described(statement.domain, channels))
             if not scaled_inside or _fits_graph(network, candidate):  # or it would be applied twice

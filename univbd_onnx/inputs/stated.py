@@ -35,6 +35,7 @@ class Statement:
     size: tuple[int, int] | None = None
     labels: list[str] | None = None
     bgr: bool = False
+    failure: str | None = None  # why the source cannot be read
 
 
 def statements(path: Path | None, proto: ModelProto) -> list[Statement]:
@@ -53,11 +54,8 @@ def _files(folder: Path) -> Iterator[Statement]:
         try:
             if path.is_file():
                 yield reader(path)
-        except (ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
-            message = f"{path}, beside the model, cannot be understood: {brief(error)}."
-            raise ScanError(
-                "bad_config", message, "Repair that file, or scan the model in a folder without it."
-            ) from error
+        except (ScanError, ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
+            yield Statement("files", name, failure=f"{path}, beside the model, cannot be understood: {brief(error)}.")
 
 
 def _json(path: Path) -> dict[str, Any]:

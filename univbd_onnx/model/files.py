@@ -55,10 +55,10 @@ def read(source: Path | ModelProto) -> ModelFile:
     for mapped in files.values():
         digest.update(mapped.data)
 
-    weights = {tensor.name: _lift(tensor, files) for tensor in proto.graph.initializer if _liftable(tensor)}
-    lifted = {id(tensor) for tensor in external if tensor.name in weights and _liftable(tensor)}
+    large = {id(tensor): tensor for tensor in proto.graph.initializer if _liftable(tensor)}
+    weights = {tensor.name: _lift(tensor, files) for tensor in large.values()}
     for tensor in external:
-        if id(tensor) not in lifted:
+        if id(tensor) not in large:
             tensor.raw_data = _external_bytes(tensor, files).tobytes()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")

@@ -125,7 +125,7 @@ def check_operators(proto: ModelProto) -> None:
 
 def _keep(field: Any, items: list[Any]) -> None:
     """Replace the contents of a repeated protobuf field with some of its own items."""
-    field.clear()
+    del field[:]
     field.extend(items)
 
 

@@ -120,7 +120,7 @@ def _follow(name: str, made_by: dict[str, NodeProto], live: set[str]) -> Head:
             name = sources[0]
             head = head if dressed else Head(name, head.kind)
         elif node.op_type in _DRESSING or (node.op_type in _LOOKUPS and node.input[1] in live):
-            if head.kind != "logits":
+            if head.kind in ("softmax", "sigmoid"):  # so it comes before the squashing, as a temperature does
                 break
             name, dressed = sources[0], True
         else:

@@ -94,6 +94,8 @@ def _classes(result: ScanResult, null: MarginNull, ascii_only: bool) -> Iterator
         f"{median} the null's median {null.median:.4g}   {limit} its limit at alpha {result.alpha:g}, {null.limit:.4g}",
         "dim",
     )
+    if result.mode:
+        yield Text("Gamma p tests the margin alone. p, which decides, tests all probes together.", "dim")
     if len(shown) < len(ranked):
         yield Text(f"The {len(shown)} most suspicious of {len(ranked)} classes. The JSON report has them all.", "dim")
 
@@ -127,7 +129,11 @@ def _facts(result: ScanResult) -> Iterator[tuple[str, str]]:
         yield "Or", f"{other.name}: {outcome}"
     if result.classes and not result.margin_null:
         names = [each.label for each in result.classes[:3] if each.label]
-        yield "Output", f"{len(result.classes)} x {result.output}" + (f": {', '.join(names)}, ..." if names else "")
+        yield (
+            "Output",
+            f"{len(result.classes)} x {result.output}"
+            + (f": {'; '.join(name[:20] for name in names)}; ..." if names else ""),
+        )
     if check := result.cross_check:
         error = "NaN" if check.max_error is None else f"{check.max_error:.1g}"
         outcome = "passed" if check.passed else "FAILED"

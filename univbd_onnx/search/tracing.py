@@ -30,7 +30,7 @@ def trace(step: Callable[..., None], tensors: list[Tensor]) -> fx.GraphModule:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: list[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Tensor] = {}
         self._nodes: dict[int, fx.Node] = {}  # by a tensor's id
