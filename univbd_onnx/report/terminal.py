@@ -117,10 +117,10 @@ def _facts(result: ScanResult) -> Iterator[tuple[str, str]]:
             ranked = sorted(top.probes.items(), key=lambda item: -item[1])
             scores = ", ".join(f"{name.replace('_', ' ')} {value:+.1f}" for name, value in ranked)
             yield "Probes", f"z scores of class {top.index}: {scores}"
-    kind = "your" if result.mode == "images" else "synthetic"
+    kind = "clean" if result.mode == "images" else "synthetic"
     if found := result.evidence:
         trigger = "a patch on 1.2% of the pixels" if found.kind == "patch" else "a pattern blended in at 20%"
-        sent = f"{found.share:.0%} of {found.pictures} {'of ' * (kind == 'your')}{kind} pictures"
+        sent = f"{found.share:.0%} of {found.pictures} {kind} pictures"
         yield "Evidence", f"{trigger} sends {sent} to class {found.target}; --triggers DIR saves it"
     if used := result.input:
         yield "Input", f"{'x'.join(map(str, used.shape))} {used.dtype} ({used.layout}), {used.name}: {used.why}"
@@ -150,7 +150,9 @@ def _facts(result: ScanResult) -> Iterator[tuple[str, str]]:
             f"{_duration(result.seconds)} on {result.device}: {result.passes:,} passes, method {result.method}",
         )
         if rates := result.measured:
-            mode, advice = ("with images", "") if kind == "your" else ("without images", "; --images catches more")
+            mode, advice = (
+                ("with images", "") if result.mode == "images" else ("without images", "; --images catches more")
+            )
             caught = f"{rates.caught} of {rates.backdoored} backdoors ({rates.caught / rates.backdoored:.0%})"
             yield (
                 "Measured",
