@@ -8,7 +8,7 @@ from univbd_onnx.stats.published import published_test
 
 ALPHA = 0.05
 SHAPES = (5, 20, 200)
-MODELS = {5: 10_000, 7: 6_000, 10: 6_000, 20: 3_000, 43: 2_000, 100: 1_000, 1000: 400}
+MODELS = {5: 10_000, 7: 6_000, 10: 6_000, 20: 1_200, 43: 600, 100: 400, 1000: 200}
 
 
 def flagged_share(classes: int, shape: float, models: int, shift: float | None = None) -> float:
