@@ -22,8 +22,12 @@ PLAIN_TYPES = {"float16", "float32", "float64", "int8", "uint8", "int16", "int32
 OUT_OF_SCOPE = re.compile(
     "_expanded|training|with_past|_nonpad|padded_kv|qk_matmul|maxpool_with_argmax|ext_cache|window_gqa_rank4|col2im_5d|m(ax|in)_empty_set"
 )
-# Here the expected values count the window's overhang as padding. onnxruntime does not, and it is our reference.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# In some onnx releases these cases expect other values than onnxruntime gives, and onnxruntime is our reference.
+DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_linear_align_corners",
+    "test_resize_downsample_scales_cubic_align_corners",
+}
 
 
 def arrays(values):
@@ -65,7 +69,7 @@ def test_node_case(case):
         graph.input.add(name="unused")
     if first == "LayerNormalization":  # its other outputs are for training
         del graph.output[1:]
-    if case.name == DISPUTED:
+    if case.name in DISPUTED:
         outputs = Reference(proto, {})(inputs[0][None])
     x = torch.tensor(inputs[0]).float() if live else torch.zeros(1)
     program = specialise(proto, {}, x.shape)

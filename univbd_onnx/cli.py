@@ -92,7 +92,7 @@ class _Numbers(argparse.Action):
     """One number for each channel. A path may follow them."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        numbers = []
+        numbers: list[float] = []
         with suppress(ValueError):
             numbers.extend(map(float, values))
         setattr(namespace, self.dest, numbers)
