@@ -12,10 +12,7 @@ from benchmarks import corpus
 from benchmarks.fitting import Sample, fit_null, fit_weights, surprise, unseen_scores
 from univbd_onnx import stats
 from univbd_onnx.ensemble import Probing, averaged
-from univbd_onnx.inputs.conventions import ranged
 from univbd_onnx.inputs.pictures import Folder
-from univbd_onnx.model import files, network
-from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter
 from univbd_onnx.search.largest import largest_margins
 from univbd_onnx.search.margin import Margin
@@ -34,12 +31,11 @@ MODES = {  # the signals that are added, and the routes
 def measure(entry: corpus.Entry, args: argparse.Namespace, mode: str, turn: int) -> Signals:
     """One round's signals. The first round has the passive ones and the margin too."""
 
-    def classifier() -> Classifier:
-        loaded = network.load(files.read(entry.path))
-        return Classifier(loaded, ranged(0, 1, loaded.layout.shape[0]).domain)
+    def search() -> list[float]:
+        return largest_margins(Margin(corpus.in_unit_range(entry.path), 0), Meter()).tolist()
 
     def probe() -> dict[str, list[float]]:
-        model = classifier()
+        model = corpus.in_unit_range(entry.path)
         pictures = Folder(entry.pictures(args.data, args.cache)).read(model.shape).pixels if mode == "images" else None
         probing = Probing.on(model, pictures, 0, Meter())
         signals = probing.round(turn) | ({} if turn else probing.passive(with_tone=mode == "images"))
@@ -48,7 +44,6 @@ def measure(entry: corpus.Entry, args: argparse.Namespace, mode: str, turn: int)
     folder = args.cache / "signals" / entry.path.stem
     signals = corpus.cached(folder / f"{mode}{turn}.json", probe)
     if not turn:
-        search = lambda: largest_margins(Margin(classifier(), 0), Meter()).tolist()  # noqa: E731
         signals["margin"] = corpus.cached(folder / "margin.json", search)
     return {name: np.array(values) for name, values in signals.items()}
 

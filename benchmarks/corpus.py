@@ -13,6 +13,10 @@ from typing import Any
 
 import torch
 
+from univbd_onnx.inputs.conventions import ranged
+from univbd_onnx.model import files, network
+from univbd_onnx.model.classifier import Classifier
+
 PICTURES = 100
 
 
@@ -39,6 +43,12 @@ class Entry:
                 (unfinished / f"{number}{path.suffix}").symlink_to(path.resolve())
             unfinished.rename(folder)
         return folder
+
+
+def in_unit_range(path: Path, device: str = "cpu") -> Classifier:
+    """A model that takes pixels in 0..1."""
+    loaded = network.load(files.read(path)).to(torch.device(device))
+    return Classifier(loaded, ranged(0, 1, loaded.layout.shape[0]).domain)
 
 
 def zoo(cache: Path, split: str) -> list[Entry]:

@@ -13,9 +13,8 @@ import onnx
 import onnx2torch
 import torch
 
+from benchmarks import corpus
 from benchmarks.baseline import published_search
-from univbd_onnx.inputs.conventions import ranged
-from univbd_onnx.model import files, network
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter
 from univbd_onnx.search.largest import largest_margins
@@ -42,7 +41,7 @@ def plain_module(path: Path) -> torch.nn.Module:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
@@ -50,15 +49,16 @@ def main() -> None:
     print("| Model | Published loop, s | Ours, s | Times faster | Classes that reach its margin |\n" + "|---" * 5 + "|")
     rows = []
     for path in args.models:
-        loaded = network.load(files.read(path)).to(args.device)
-        classifier = Classifier(loaded, ranged(0, 1, loaded.layout.shape[0]).domain)
+        classifier = corpus.in_unit_range(path, args.device)
         if not rows:
             ours(classifier)  # start-up: torch imports its tracer on first use
         found, seconds = ours(classifier)
         module = plain_module(path).to(args.device)
         started = time.perf_counter()
-        expected, _ = published_search(module, torch.rand(loaded.classes, 32, *classifier.shape, device=args.device))
-        rows.append((time.perf_counter() - started, seconds, int((found >= expected).sum()), loaded.classes))
+        expected, _ = published_search(
+            module, torch.rand(classifier.classes, 32, *classifier.shape, device=args.device)
+        )
+        rows.append((time.perf_counter() - started, seconds, int((found >= expected).sum()), classifier.classes))
         _print(path.stem, *rows[-1])
     _print("All", *np.sum(rows, axis=0))
 

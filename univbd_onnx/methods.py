@@ -45,9 +45,9 @@ def mode_of(pictures: Tensor | None) -> str:
 
 
 def examine(
-    classifier: Classifier, pictures: Tensor | None, options: Options, meter: Meter, check: CrossCheck
+    classifier: Classifier, pictures: Tensor | None, options: Options, meter: Meter, check: CrossCheck, reported: bool
 ) -> Finding:
-    """Search every class and test it."""
+    """Search every class and test it. Only the finding that is `reported` in full needs a trigger."""
     if options.method == "univbd":
         margins = largest_margins(Published(classifier, options.seed), meter, check)
         p_values, median, limit = published_test(margins, options.alpha)
@@ -62,5 +62,5 @@ def examine(
     standing = probing.standing(margins, calibrated)
     p_values = with_gamma_test(calibrated.p_values(calibrated.scores(standing)), gamma_p)
     flagged = [int(index) for index in np.argsort(p_values, kind="stable") if p_values[index] <= options.alpha]
-    evidence = recover_trigger(probing, flagged[0], check) if flagged else None
+    evidence = recover_trigger(probing, flagged[0], check) if flagged and reported else None
     return Finding(margins, gamma_p, p_values, flagged, MarginNull(median, limit), standing, evidence)

@@ -31,7 +31,8 @@ def scan(model: Model, options: Options, progress: Callable[[int, int], None] | 
         meter, findings = Meter(progress, planned=_planned_passes(subject, options)), []
         for candidate in subject.candidates:
             classifier = Classifier(subject.network, candidate.domain)
-            findings.append(methods.examine(classifier, subject.pictures, options, meter, draft.cross_check))
+            reported = candidate is subject.candidates[0]
+            findings.append(methods.examine(classifier, subject.pictures, options, meter, draft.cross_check, reported))
         _record(findings, meter, draft)
         verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
         draft.update(verdict=verdict, reason=reason)

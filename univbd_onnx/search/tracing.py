@@ -1,7 +1,7 @@
 """A step, with its backward pass, as one flat graph of torch kernels.
 
 This does what `make_fx` does for real tensors. That also builds a fake tensor for every kernel, which on a small
-model takes twice as long as the whole search.
+model is a large share of the whole search.
 """
 
 import operator
