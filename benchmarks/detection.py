@@ -15,6 +15,7 @@ from scipy import stats
 from benchmarks import corpus
 from benchmarks.calibrate import CALIBRATION
 from univbd_onnx import scan
+from univbd_onnx.options import Options
 
 COLUMNS = {"images": "With images", "model": "Model alone", "univbd": "`--method univbd`"}
 Outcomes = dict[corpus.Entry, dict[str, Any]]
@@ -68,6 +69,19 @@ def print_rows(columns: dict[str, Outcomes]) -> None:
             row(f"Caught, {value}", lambda e, k=key, v=value: getattr(e, k) == v and e.target is not None, True)
 
 
+def print_tests(mode: str, outcomes: Outcomes) -> None:
+    """Whether false alarms exceed alpha, and how the margin's own test would have done."""
+    clean = {entry: found for entry, found in outcomes.items() if entry.target is None}
+    for name, most in (("all", 100), ("5 to 7 classes", 7)):
+        if wrong := [not is_right(entry, found) for entry, found in clean.items() if len(entry.kept) <= most]:
+            excess = stats.binomtest(sum(wrong), len(wrong), Options.alpha, alternative="greater").pvalue
+            print(f"{COLUMNS[mode]}, {name}: {sum(wrong)}/{len(wrong)} not passed, one-sided binomial p = {excess:.3f}")
+    tested = {entry: found["gamma_p"] for entry, found in outcomes.items() if None not in found["gamma_p"]}
+    flagged = {entry: p.index(min(p)) for entry, p in tested.items() if min(p) <= Options.alpha}
+    caught, alarms = sum(entry.target == top for entry, top in flagged.items()), len(flagged.keys() & clean.keys())
+    print(f"{COLUMNS[mode]}, gamma test alone: {caught} caught, {alarms} false alarms")
+
+
 def main() -> None:
     parser = corpus.arguments(__doc__)
     parser.add_argument("--modes", nargs="+", choices=COLUMNS, default=list(COLUMNS))
@@ -84,6 +98,8 @@ def main() -> None:
 
     columns = {mode: run(mode, 0) for mode in args.modes}
     print_rows(columns)
+    for mode, outcomes in columns.items():
+        print_tests(mode, outcomes)
     for mode in columns if args.seeds > 1 else ():
         runs = [run(mode, seed) for seed in range(args.seeds)]
         stable = sum(len({each[entry]["verdict"] for each in runs}) == 1 for entry in entries)

@@ -4,10 +4,13 @@ import argparse
 import itertools
 import json
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import torch
 
@@ -35,6 +38,16 @@ def fill(slot: Slot, data: Path, cache: Path) -> str:
     return f"{slot.name}: {recipe.architecture}, {recipe.dataset}, {len(recipe.kept)} classes, {measured}"
 
 
+def summarise(records: list[dict[str, Any]]) -> None:
+    """What the zoo turned out to hold."""
+    for key in ("attack", "rate", "hardship", "architecture"):
+        print(f"{key}: {dict(Counter(record[key] for record in records))}")
+    for dataset in sorted({record["dataset"] for record in records}):
+        print(f"{dataset}: median accuracy {median(r['accuracy'] for r in records if r['dataset'] == dataset):.0%}")
+    dropped, seconds = (sum(record[key] for record in records) for key in ("dropped", "seconds"))
+    print(f"{dropped} attacks dropped; {seconds / 60:.0f} core-minutes")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="folder of NAME/{train,test}/CLASS/ image folders")
@@ -47,6 +60,7 @@ def main() -> None:
     with ProcessPoolExecutor(args.jobs) as pool:
         for line in pool.map(partial(fill, data=args.data, cache=args.cache), work):
             print(line, flush=True)
+    summarise([json.loads((args.cache / f"{slot.name}.json").read_text()) for slot in work])
 
 
 if __name__ == "__main__":
