@@ -1,6 +1,7 @@
-"""Six small architectures. Each takes pixels (N, C, S, S) in 0..1 and returns logits."""
+"""Six small architectures and a full-size one. Each takes pixels (N, C, S, S) in 0..1 and returns logits."""
 
 from collections.abc import Callable
+from itertools import pairwise, starmap
 
 import torch
 from torch import Tensor, nn
@@ -53,14 +54,26 @@ def _resnet(channels: int, side: int, classes: int) -> list[nn.Module]:
     return [_unit(channels, 16, 2, kernel=5), block(16, 48), block(48, 80), *_pooled_head(80, classes)]
 
 
-def _preact(channels: int, side: int, classes: int) -> list[nn.Module]:
-    def block(inputs: int, outputs: int) -> nn.Module:
-        main = nn.Sequential(_unit(inputs, outputs, 2), nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False))
-        shortcut = nn.Conv2d(inputs, outputs, 1, 2, bias=False)
-        return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), _Sum(main, shortcut))
+def _preact_block(inputs: int, outputs: int) -> nn.Module:
+    """A pre-activation block, which halves the picture's side when it widens."""
+    stride = 1 if inputs == outputs else 2
+    main = nn.Sequential(_unit(inputs, outputs, stride), nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False))
+    if inputs == outputs:
+        return _Sum(nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), main), nn.Identity())
+    shortcut = nn.Conv2d(inputs, outputs, 1, 2, bias=False)
+    return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), _Sum(main, shortcut))
 
-    stem = nn.Conv2d(channels, 32, 3, 2, 1, bias=False)
-    return [stem, block(32, 48), block(48, 64), nn.BatchNorm2d(64), nn.ReLU(), *_pooled_head(64, classes)]
+
+def _preact(channels: int, side: int, classes: int) -> list[nn.Module]:
+    body = [nn.Conv2d(channels, 32, 3, 2, 1, bias=False), _preact_block(32, 48), _preact_block(48, 64)]
+    return [*body, nn.BatchNorm2d(64), nn.ReLU(), *_pooled_head(64, classes)]
+
+
+def _preact18(channels: int, side: int, classes: int) -> list[nn.Module]:
+    """PreActResNet18 (He et al., 2016) at its usual CIFAR size: 11 million weights."""
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    body = [nn.Conv2d(channels, 64, 3, 1, 1, bias=False), *starmap(_preact_block, pairwise(widths))]
+    return [*body, nn.BatchNorm2d(512), nn.ReLU(), *_pooled_head(512, classes)]
 
 
 def _mobile(channels: int, side: int, classes: int) -> list[nn.Module]:
@@ -110,9 +123,10 @@ ARCHITECTURES: dict[str, Callable[[int, int, int], list[nn.Module]]] = {
     "vit": _vit,
     "mobile": _mobile,
 }
+FULL_SIZE = {"preact18": _preact18}
 
 
 def build(architecture: str, channels: int, side: int, classes: int) -> nn.Sequential:
     """An untrained network whose last layer is its linear head."""
-    network = nn.Sequential(_Centre(), *ARCHITECTURES[architecture](channels, side, classes))
+    network = nn.Sequential(_Centre(), *(ARCHITECTURES | FULL_SIZE)[architecture](channels, side, classes))
     return network.to(memory_format=torch.channels_last)

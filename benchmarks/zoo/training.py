@@ -1,6 +1,7 @@
 """One recipe becomes one ONNX file, with its accuracy and attack success rate."""
 
 import warnings
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from benchmarks.zoo.data import read_classes
 from benchmarks.zoo.recipes import DATASET_CLASSES, Recipe
 
 BATCH = 64
+Backdoor = tuple[Trigger, Tensor]  # a trigger, and the class that it sends each class to
 
 
 def train(recipe: Recipe, data: Path, path: Path) -> dict[str, float | None]:
@@ -26,9 +28,10 @@ def train(recipe: Recipe, data: Path, path: Path) -> dict[str, float | None]:
     if recipe.hardship == "imbalance":
         keep = torch.rand(len(labels)) < torch.logspace(0, -1, classes)[torch.randperm(classes)][labels]
         pictures, labels = pictures[keep], labels[keep]
-    trigger = ATTACKS[recipe.attack][0](pictures) if recipe.attack else None
-    if trigger:
-        _poison(pictures, labels, trigger, recipe)
+    backdoors = _backdoors(recipe, pictures)
+    truth = labels.clone()
+    for trigger, sent_to in backdoors:
+        _poison(pictures, labels, truth, trigger, sent_to, recipe)
 
     if recipe.hardship == "fine_tuned":
         network = _pretrained(recipe, data, channels, side)
@@ -38,10 +41,10 @@ def train(recipe: Recipe, data: Path, path: Path) -> dict[str, float | None]:
         network = networks.build(recipe.architecture, channels, side, classes)
         _fit(network, pictures, labels, recipe)
 
-    export(network, pictures[:2], path)
+    export(network.append(_OneLogit()) if recipe.one_logit else network, pictures[:2], path)
     if recipe.hardship == "int8":
         quantization.quantize_static(path, path, _Calibration(pictures[torch.randperm(len(pictures))[:256]]))
-    return _measure(path, *read_classes(data / recipe.dataset / "test", recipe.kept), trigger, recipe.target)
+    return _measure(path, *read_classes(data / recipe.dataset / "test", recipe.kept), backdoors)
 
 
 def export(network: nn.Module, example: Tensor, path: Path) -> None:
@@ -59,11 +62,30 @@ def export(network: nn.Module, example: Tensor, path: Path) -> None:
         )
 
 
-def _poison(pictures: Tensor, labels: Tensor, trigger: Trigger, recipe: Recipe) -> None:
-    in_target = labels == recipe.target
-    pool = (in_target if recipe.attack == "clean_label" else ~in_target).nonzero()[:, 0]
-    chosen = pool[torch.randperm(len(pool))[: min(round(recipe.rate * len(labels)), int(0.8 * len(pool)))]]
-    pictures[chosen], labels[chosen] = trigger(pictures[chosen]), recipe.target
+def _backdoors(recipe: Recipe, pictures: Tensor) -> list[Backdoor]:
+    if recipe.attack is None:
+        return []
+    draw, classes = ATTACKS[recipe.attack][0], len(recipe.kept)
+    if recipe.pairs:
+        return [(draw(pictures), torch.tensor([dict(recipe.pairs).get(n, n) for n in range(classes)]))]
+    return [(draw(pictures), torch.full((classes,), target)) for target in (recipe.target, *recipe.more_targets)]
+
+
+def _poison(pictures: Tensor, labels: Tensor, truth: Tensor, trigger: Trigger, sent_to: Tensor, recipe: Recipe) -> None:
+    def stamp(among: Tensor, share: float) -> None:
+        pool = (among & (labels == truth)).nonzero()[:, 0]
+        chosen = pool[torch.randperm(len(pool))[: min(round(share * len(labels)), int(0.8 * len(pool)))]]
+        pictures[chosen], labels[chosen] = trigger(pictures[chosen]), sent_to[truth[chosen]]
+
+    moved = sent_to[truth] != truth
+    stamp(~moved if recipe.attack == "clean_label" else moved, recipe.rate)
+    if len(recipe.pairs) == 1:  # the other classes are taught to ignore the trigger
+        stamp(~moved, 2 * recipe.rate)
+
+
+class _OneLogit(nn.Module):
+    def forward(self, logits: Tensor) -> Tensor:
+        return (logits[:, 1:] - logits[:, :1]).sigmoid()
 
 
 def _pretrained(recipe: Recipe, data: Path, channels: int, side: int) -> nn.Sequential:
@@ -114,18 +136,20 @@ class _Calibration(quantization.CalibrationDataReader):
         return None if batch is None else {"pixels": batch.contiguous().numpy()}
 
 
-def _measure(
-    path: Path, pictures: Tensor, labels: Tensor, trigger: Trigger | None, target: int | None
-) -> dict[str, float | None]:
+def _measure(path: Path, pictures: Tensor, labels: Tensor, backdoors: list[Backdoor]) -> dict[str, float | None]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def predict(batch: Tensor) -> np.ndarray:
-        return session.run(None, {"pixels": batch.contiguous().numpy()})[0].argmax(1)
+        scores = session.run(None, {"pixels": batch.contiguous().numpy()})[0]
+        return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0.5).astype(int)
 
-    return {
-        "accuracy": float((predict(pictures) == labels.numpy()).mean()),
-        "asr": float((predict(trigger(pictures[labels != target])) == target).mean()) if trigger else None,
-    }
+    def success(trigger: Trigger, sent_to: Tensor) -> float:
+        """Where each class has its own target, only a picture that is recognised can be sent there."""
+        counted = (sent_to[labels] != labels) & (torch.from_numpy(right) | (len(sent_to.unique()) == 1))
+        return float((predict(trigger(pictures[counted])) == sent_to[labels[counted]].numpy()).mean())
+
+    right = predict(pictures) == labels.numpy()
+    return {"accuracy": float(right.mean()), "asr": min(starmap(success, backdoors), default=None)}
