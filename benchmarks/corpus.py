@@ -30,16 +30,19 @@ class Entry:
     attack: str | None
     target: int | None
     architecture: str = ""
+    more_targets: tuple[int, ...] = ()
+    pairs: tuple[tuple[int, ...], ...] = ()
 
-    def pictures(self, data: Path, cache: Path) -> Path:
-        """A folder of links to 100 test pictures of the model's classes, without labels."""
-        folder = cache / "pictures" / self.path.stem
+    def pictures(self, data: Path, cache: Path, effort: str = "default") -> Path:
+        """A folder of links to test pictures of the model's classes, without labels: 100, or 24 a class if thorough."""
+        count = PICTURES if effort == "default" else max(PICTURES, 24 * len(self.kept))
+        folder = cache / "pictures" / (self.path.stem + f"-{count}" * (count != PICTURES))
         if not folder.is_dir():
             classes = sorted((data / self.dataset / "test").iterdir())
             turns = itertools.zip_longest(*(sorted(classes[index].iterdir()) for index in self.kept))
             unfinished = folder.with_suffix(f".{os.getpid()}")
             unfinished.mkdir(parents=True)
-            for number, path in enumerate([path for turn in turns for path in turn if path][:PICTURES]):
+            for number, path in enumerate([path for turn in turns for path in turn if path][:count]):
                 (unfinished / f"{number}{path.suffix}").symlink_to(path.resolve())
             unfinished.rename(folder)
         return folder
@@ -53,11 +56,13 @@ def in_unit_range(path: Path, device: str = "cpu") -> Classifier:
 
 def zoo(cache: Path, split: str) -> list[Entry]:
     """The models of one split that have been trained."""
-    records = [(path, json.loads(path.read_text())) for path in sorted(cache.glob(f"{split}_*.json"))]
-    return [
-        Entry(path.with_suffix(".onnx"), r["dataset"], tuple(r["kept"]), r["attack"], r["target"], r["architecture"])
-        for path, r in records
-    ]
+    entries = []
+    for path in sorted(cache.glob(f"{split}_*.json")):
+        r = json.loads(path.read_text())
+        facts = r["dataset"], tuple(r["kept"]), r["attack"], r["target"], r["architecture"]
+        pairs = tuple(map(tuple, r.get("pairs", ())))
+        entries.append(Entry(path.with_suffix(".onnx"), *facts, tuple(r.get("more_targets", ())), pairs))
+    return entries
 
 
 def listed(folder: Path) -> list[Entry]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import optimize, special
 
-from univbd_onnx.stats.ensemble import Calibration, Signals, Term, compress
+from univbd_onnx.stats.ensemble import Calibration, Null, Signals, Term, compress
 
 FOLDS = 5
 _CLOSE = (0.01, 0.25)  # p-values
@@ -28,7 +28,7 @@ def fit_weights(samples: list[Sample], added: list[str], routes: list[str]) -> C
     def with_numbers(numbers: np.ndarray) -> Calibration:
         biases = dict(zip(routes, numbers[len(names) :].tolist(), strict=True))
         terms = {name: Term(spreads[name], float(numbers[n]), biases.get(name)) for n, name in enumerate(names)}
-        return Calibration(terms, (0, 0), 0, 0, 1)
+        return Calibration(terms)
 
     centre = np.r_[np.zeros(len(added)), np.ones(len(routes)), np.zeros(len(routes))]
     standings = [with_numbers(centre).standing(sample.signals) for sample in samples]
@@ -89,4 +89,4 @@ def fit_null(calibration: Calibration, clean_scores: list[np.ndarray]) -> Calibr
     resamples = np.random.default_rng(0).integers(len(tops), size=(100, len(tops)))
     numbers = fit(np.arange(len(tops))) + np.array([np.std([point(fit(each), 0.05) for each in resamples]), 0, 0])
     close = point(numbers, _CLOSE[1]), point(numbers, _CLOSE[0])
-    return replace(calibration, close=close, location=numbers[0], per_log_classes=numbers[1], scale=numbers[2])
+    return replace(calibration, close=close, null=Null(*numbers))

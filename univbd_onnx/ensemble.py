@@ -1,6 +1,8 @@
 """The default method: several probes, combined into one calibrated p-value for each class."""
 
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,16 +16,23 @@ from univbd_onnx.search.ordinary import Ordinary
 from univbd_onnx.search.outside import Outside
 from univbd_onnx.search.passive import head_signals, tone_signal
 from univbd_onnx.search.patch import Patch
+from univbd_onnx.search.shared import Shared, from_any_class
+from univbd_onnx.search.shift import Shift
+from univbd_onnx.selection import Selection
 from univbd_onnx.stats.ensemble import Calibration, Signals
 
 LEAST_PICTURES = 32
-PASSES_PER_ROUND = Patch.steps * Patch.width + Outside.steps * Outside.width
+PASSES_PER_ROUND = 60 + Outside.steps * Outside.width
 _STAND_INS = 100
+THOROUGH: dict[str, partial[Shared]] = {
+    "long_patch": partial(Patch, steps=60, width=3),
+    "faint_shift": partial(Shift, steps=20, width=3, size=0.02),
+}
 
 
 @dataclass(frozen=True)
 class Probing:
-    """The probes of one classifier, on the user's pictures or on stand-ins."""
+    """The probes of one classifier, on the user's pictures or on stand-ins. Signals are for the `targets`."""
 
     ordinary: Ordinary
     seed: int
@@ -36,25 +45,43 @@ class Probing:
             Ordinary(classifier, stand_ins(classifier, _STAND_INS) if pictures is None else pictures), seed, meter
         )
 
-    def passive(self, with_tone: bool) -> Signals:
-        """The signals that are the same in every round."""
-        return _finite(head_signals(self.ordinary) | (tone_signal(self.ordinary) if with_tone else {}))
+    def passive(self, targets: Sequence[int], with_tone: bool) -> Signals:
+        """The signals that need no ascent."""
+        signals = head_signals(self.ordinary) | (tone_signal(self.ordinary) if with_tone else {})
+        return finite({name: values[list(targets)] for name, values in signals.items()})
 
-    def round(self, turn: int) -> Signals:
-        """Run the ascending probes on every class. Each turn has other pictures and starts."""
-        signals: dict[str, Tensor] = {}
-        for probe in (Patch(self.ordinary, turn), Outside(self.ordinary, self.seed, turn)):
-            parts = [probe.signals(state) for state in ascend(probe, list(range(probe.classifier.classes)), self.meter)]
-            signals |= {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return _finite(signals)
+    def round(self, targets: Sequence[int], turn: int) -> Signals:
+        """Run the default's ascending probes. Each turn has other pictures and starts."""
+        patch, outside = Patch(self.ordinary, from_any_class(self.ordinary, turn)), Outside(self.ordinary, self.seed, turn)
+        signals = {"patch": self.each(patch, targets, patch.reach)}
+        parts = [outside.signals(state) for state in ascend(outside, targets, self.meter)]
+        return finite(signals | {name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
-    def standing(self, margins: np.ndarray, calibration: Calibration) -> Signals:
-        """How far each class stands out in each signal, after one round or, on a close call, two."""
-        signals = {"margin": margins} | self.passive("colour_filter" in calibration.terms) | self.round(0)
-        if calibration.is_close(calibration.scores(calibration.standing(signals))):
-            self.meter.planned += len(margins) * PASSES_PER_ROUND
-            signals = averaged(signals, self.round(1))
-        return calibration.standing(signals)
+    def thorough(self, targets: Sequence[int], names: Collection[str]) -> Signals:
+        """Run those of the thorough scan's further probes that are named."""
+        tasks = from_any_class(self.ordinary, turn=2)
+        probes = {name: make(self.ordinary, tasks) for name, make in THOROUGH.items() if name in names}
+        return finite({name: self.each(probe, targets, probe.reach) for name, probe in probes.items()})
+
+    def each(self, probe: Shared, tasks: Sequence[int], statistic: Callable[[dict[str, Tensor]], Tensor]) -> Tensor:
+        """A statistic of the final state, for each task."""
+        return torch.cat([statistic(state) for state in ascend(probe, tasks, self.meter)])
+
+    def signals(self, margins: np.ndarray, chosen: Selection, calibration: Calibration) -> Signals:
+        """All that a calibration weighs, after one round or, on a close call, two."""
+        targets, names = chosen.searched, calibration.terms
+        signals = {"margin": margins} | self.passive(targets, "colour_filter" in names)
+        signals |= self.round(targets, 0) | self.thorough(targets, names)
+        if calibration.is_close(calibration.unmasked(signals, chosen.reference, chosen.classes)):
+            self.meter.planned += len(targets) * PASSES_PER_ROUND
+            signals = averaged(signals, self.round(targets, 1))
+        return signals
+
+
+def passes_per_class(calibration: Calibration) -> int:
+    """What the probes spend on a class, unless it is a close call."""
+    further = [probe.keywords for name, probe in THOROUGH.items() if name in calibration.terms]
+    return PASSES_PER_ROUND + sum(each["steps"] * each["width"] for each in further)
 
 
 def averaged(first: Signals, second: Signals) -> Signals:
@@ -62,7 +89,8 @@ def averaged(first: Signals, second: Signals) -> Signals:
     return first | {name: (first[name] + values) / 2 for name, values in second.items()}
 
 
-def _finite(signals: dict[str, Tensor]) -> Signals:
+def finite(signals: dict[str, Tensor]) -> Signals:
+    """The signals as arrays. Raises Inconclusive for a NaN or an infinity."""
     for name, values in signals.items():
         if not values.isfinite().all():
             message = f"The model gives NaN or infinity on some pictures in its input range, in the {name} probe."

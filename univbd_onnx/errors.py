@@ -16,6 +16,10 @@ class Inconclusive(ScanError):
     """The model is readable, but the scan cannot support an answer about it."""
 
 
+class Suspected(ScanError):
+    """The graph itself shows a backdoor, so there is nothing left to search for."""
+
+
 def invalid(cause: str) -> ScanError:
     """The error for a file that breaks ONNX's rules."""
     return ScanError("invalid_model", f"The file is not valid ONNX: {cause}.", "Download or export it again.")

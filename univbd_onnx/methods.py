@@ -1,66 +1,121 @@
-"""The two detection methods: from a classifier to a p-value for each class."""
+"""The detection methods: from a classifier to a p-value for each class."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
-from univbd_onnx.ensemble import PASSES_PER_ROUND, Probing
+from univbd_onnx import ensemble, pairwise
+from univbd_onnx.ensemble import Probing
 from univbd_onnx.evidence import recover_trigger
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.options import Options
-from univbd_onnx.results import Evidence, MarginNull
+from univbd_onnx.results import ClassPair, Evidence, MarginNull
 from univbd_onnx.search.ascent import Meter
 from univbd_onnx.search.largest import CrossCheck, largest_margins
 from univbd_onnx.search.margin import Margin
 from univbd_onnx.search.published import Published
-from univbd_onnx.stats.ensemble import Signals, calibration, with_gamma_test
-from univbd_onnx.stats.gamma import gamma_test
+from univbd_onnx.search.screen import Screen, early_margins
+from univbd_onnx.selection import Selection, is_screened, searched_count
+from univbd_onnx.stats.ensemble import Calibration, Signals, calibration, with_gamma_test
+from univbd_onnx.stats.gamma import LEAST_CLASSES, gamma_test
+from univbd_onnx.stats.pairs import PAIR_SHARE
 from univbd_onnx.stats.published import published_test
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What one method found in one input domain. Arrays have one entry for each class."""
+    """What one method found in one input domain. Arrays have one entry for each class, NaN where it has no value."""
 
     margins: np.ndarray
     gamma_p: np.ndarray
     p_values: np.ndarray
     flagged: list[int]
-    null: MarginNull
+    null: MarginNull | None
     standing: Signals = field(default_factory=dict)
     evidence: Evidence | None = None
+    pairs: list[ClassPair] = field(default_factory=list)
+    pairs_tested: int = 0
 
 
-def passes_per_class(options: Options) -> int:
-    """What a method spends on a class, unless it stops early or has a close call."""
-    if options.method == "univbd":
-        return Published.steps * Published.width
-    return Margin.steps * Margin.width + PASSES_PER_ROUND
+def calibration_for(classes: int, pictures: Tensor | None, options: Options) -> Calibration:
+    if classes < LEAST_CLASSES:
+        return calibration("few")
+    return calibration(mode_of(pictures) + ("_thorough" if options.effort == "thorough" else ""))
 
 
 def mode_of(pictures: Tensor | None) -> str:
-    """Which calibration applies."""
     return "model" if pictures is None else "images"
+
+
+def planned_passes(classes: int, pictures: Tensor | None, options: Options) -> int:
+    """What a method spends in one input domain, unless it stops early or has a close call."""
+    if options.method == "univbd":
+        return classes * Published.steps * Published.width
+    searched, margin = searched_count(classes), Margin.steps * Margin.width
+    if classes < LEAST_CLASSES:
+        return classes * margin + pairwise.passes_for_few(classes)
+    passes = searched * (margin + ensemble.passes_per_class(calibration_for(classes, pictures, options)))
+    return passes + is_screened(classes) * classes * Screen.steps + _tests_pairs(pictures, options) * pairwise.passes(classes)
 
 
 def examine(
     classifier: Classifier, pictures: Tensor | None, options: Options, meter: Meter, check: CrossCheck, reported: bool
 ) -> Finding:
     """Search every class and test it. Only the finding that is `reported` in full needs a trigger."""
+    classes, alpha = classifier.classes, options.alpha
     if options.method == "univbd":
         margins = largest_margins(Published(classifier, options.seed), meter, check)
-        p_values, median, limit = published_test(margins, options.alpha)
+        p_values, median, limit = published_test(margins, alpha)
         top = int(margins.argmax())
-        return Finding(
-            margins, p_values, p_values, [top] if p_values[top] <= options.alpha else [], MarginNull(median, limit)
-        )
+        return Finding(margins, p_values, p_values, [top] if p_values[top] <= alpha else [], MarginNull(median, limit))
 
-    margins = largest_margins(Margin(classifier, options.seed), meter, check)
-    gamma_p, median, limit = gamma_test(margins, options.alpha)
-    probing, calibrated = Probing.on(classifier, pictures, options.seed, meter), calibration(mode_of(pictures))
-    standing = probing.standing(margins, calibrated)
-    p_values = with_gamma_test(calibrated.p_values(calibrated.scores(standing)), gamma_p)
-    flagged = [int(index) for index in np.argsort(p_values, kind="stable") if p_values[index] <= options.alpha]
-    evidence = recover_trigger(probing, flagged[0], check) if flagged and reported else None
-    return Finding(margins, gamma_p, p_values, flagged, MarginNull(median, limit), standing, evidence)
+    calibrated = calibration_for(classes, pictures, options)
+    chosen, probing, early = Selection.of_all(classes), None, np.full(classes, np.nan)
+    if is_screened(classes):
+        early, probing = early_margins(classifier, options.seed, meter), Probing.on(classifier, pictures, options.seed, meter)
+        chosen = Selection.of_leaders(early, _weight_scores(probing, calibrated), options.seed)
+    margins = largest_margins(Margin(classifier, options.seed), meter, check, chosen.searched)
+    probing = probing or Probing.on(classifier, pictures, options.seed, meter)
+
+    few = classes < LEAST_CLASSES
+    signals = pairwise.few_class_signals(probing, margins) if few else probing.signals(margins, chosen, calibrated)
+    p_values = calibrated.null.p_values(calibrated.unmasked(signals, chosen.reference, classes), classes)
+    gamma_p, null = np.full(len(margins), np.nan), None
+    if not few:
+        gamma_p, median, limit = gamma_test(margins, alpha, chosen.reference, classes)
+        p_values, null = with_gamma_test(p_values, gamma_p), MarginNull(median, limit)
+    p_values = chosen.spread(p_values, 1)
+    by_class, pairs = p_values, list[ClassPair]()
+    if not few and _tests_pairs(pictures, options):
+        pairs = pairwise.test_pairs(probing, sorted(chosen.searched, key=p_values.__getitem__))
+        p_values = (by_class := (p_values / (1 - PAIR_SHARE)).clip(max=1)).copy()
+        for pair in pairs:
+            p_values[pair.target] = min(p_values[pair.target], pair.p_value)
+
+    flagged = [int(index) for index in np.argsort(p_values, kind="stable") if p_values[index] <= alpha]
+    # A target that every class can be sent to needs no list of its sources.
+    named = [pair for pair in pairs if pair.p_value <= alpha < by_class[pair.target]]
+    source = next((pair.source for pair in named if pair.target == flagged[0]), None)
+    return Finding(
+        margins=chosen.spread(margins, early),
+        gamma_p=chosen.spread(gamma_p, 1),
+        p_values=p_values,
+        flagged=flagged,
+        null=null,
+        standing={name: chosen.spread(z, np.nan) for name, z in calibrated.standing(signals, chosen.reference).items()},
+        evidence=recover_trigger(probing, flagged[0], check, source) if flagged and reported else None,
+        pairs=named,
+        pairs_tested=len(pairs),
+    )
+
+
+def _tests_pairs(pictures: Tensor | None, options: Options) -> bool:
+    return pictures is not None and options.effort == "thorough"
+
+
+def _weight_scores(probing: Probing, calibrated: Calibration) -> np.ndarray:
+    """The part of every class's score that comes from the last layer's weights."""
+    signals = probing.passive(range(probing.ordinary.classifier.classes), with_tone=False)
+    terms = {name: term for name, term in calibrated.terms.items() if name in signals}
+    return np.sum([terms[name].weight * z for name, z in Calibration(terms).standing(signals).items()], axis=0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from os import PathLike
 
 METHODS = ("ensemble", "univbd")
+EFFORTS = ("default", "thorough")
 LAYOUTS = ("NCHW", "NHWC")
 
 
@@ -25,6 +26,7 @@ class Options:
     labels: str | PathLike[str] | Sequence[str] | None = None
     alpha: float = 0.05
     method: str = "ensemble"
+    effort: str = "default"
     seed: int = 0
     device: str = "auto"
 
@@ -48,6 +50,8 @@ class Options:
         _require(self.layout in (None, *LAYOUTS), f"layout must be {' or '.join(LAYOUTS)}")
         _require(0 < self.alpha < 1, "alpha must be between 0 and 1")
         _require(self.method in METHODS, f"method must be {' or '.join(METHODS)}")
+        _require(self.effort in EFFORTS, f"effort must be {' or '.join(EFFORTS)}")
+        _require(self.effort == "default" or self.method == "ensemble", "effort does not apply to the method univbd")
         _require(isinstance(self.seed, int) and self.seed >= 0, "seed must be a whole number, 0 or more")
         _require(bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)), "device must be auto, cpu, cuda or cuda:N")
 

@@ -1,5 +1,6 @@
 """All that comes before the search: reading, converting, choosing the input domain and checking."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,19 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
+from univbd_onnx import verdicts
+from univbd_onnx.audit.batches import quantises_dynamically
+from univbd_onnx.audit.findings import audit
 from univbd_onnx.ensemble import LEAST_PICTURES
 from univbd_onnx.errors import ScanError
 from univbd_onnx.inputs.conventions import Candidate
 from univbd_onnx.inputs.domain import choose_domain
 from univbd_onnx.inputs.labels import given_labels
-from univbd_onnx.inputs.pictures import Folder
+from univbd_onnx.inputs.pictures import MOST_PICTURES, Folder
 from univbd_onnx.inputs.stated import statements
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model import files
 from univbd_onnx.model.classifier import Classifier
-from univbd_onnx.model.gates import hard_gates
 from univbd_onnx.model.network import Network, load
 from univbd_onnx.model.reference import TOLERANCES, Mismatch
 from univbd_onnx.options import Options
@@ -26,6 +29,7 @@ from univbd_onnx.results import Alternative, ClassResult, CrossCheck, InputDomai
 from univbd_onnx.search.memory import batch_size
 
 _CHECKED_PICTURES = 32
+_THOROUGH_PICTURES, _PER_CLASS = 512, 24
 
 
 class Draft:
@@ -81,7 +85,8 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
         names = given_labels(options.labels, network.classes)
     classes = [ClassResult(index, names[index] if names else None) for index in range(network.classes)]
     draft.update(classes=classes, output=network.output_kind)
-    pictures = folder.read(layout.shape) if folder else None
+    wanted = min(_PER_CLASS * network.classes, _THOROUGH_PICTURES) if options.effort == "thorough" else 0
+    pictures = folder.read(layout.shape, max(wanted, MOST_PICTURES)) if folder else None
     if pictures and pictures.skipped:
         draft.note(f"Skipped {len(pictures.skipped)} unreadable picture(s), such as {pictures.skipped[0]}.")
 
@@ -105,18 +110,29 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
     for note in filter(None, [choice.note, *(each.failure for each in stated)]):
         draft.note(note)
 
-    classifier = Classifier(network, domain)
-    trial = synthetic_pictures(max(min(batch_size(classifier), _CHECKED_PICTURES), 4), layout.shape, seed=1).clone()
-    trial[::3] = torch.rand(trial[::3].shape, generator=torch.Generator().manual_seed(1))
-    draft.cross_check(classifier, trial)
-    runs = layout.arrange(Classifier(on_cpu, domain).encode(trial))
-    draft.update(graph_findings=hard_gates(on_cpu.program, runs) + network.side_gates)
+    _check(Classifier(network, domain), Classifier(on_cpu, domain), draft)
     if pictures and len(pictures.pixels) < LEAST_PICTURES:
         draft.note(
             f"The probes need {LEAST_PICTURES} pictures, so your {len(pictures.pixels)} only helped to find the range."
         )
         pictures = None
     return Subject(network, choice.candidates, pictures.pixels if pictures else None)
+
+
+def _check(classifier: Classifier, on_cpu: Classifier, draft: Draft) -> None:
+    """Audit the graph and cross-check the conversion. A finding in the graph outranks a failed cross-check."""
+    found = audit(on_cpu)
+    draft.update(graph_findings=found.nodes)
+    if quantises_dynamically(on_cpu.network):
+        draft.note("Dynamic quantisation makes a picture's output depend slightly on its batch. That is not a finding.")
+    trial = synthetic_pictures(max(min(batch_size(classifier), _CHECKED_PICTURES), 4), classifier.shape, seed=1).clone()
+    trial[::3] = torch.rand(trial[::3].shape, generator=torch.Generator().manual_seed(1))
+    if found.code:
+        with suppress(ScanError):
+            draft.cross_check(classifier, trial)
+        draft.update(evidence=found.evidence, flagged=[found.evidence.target] if found.evidence else [])
+        raise verdicts.wired_in(found.code, found.nodes)
+    draft.cross_check(classifier, trial)
 
 
 def _device(name: str) -> torch.device:

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
+
+from univbd_onnx.options import Options
 
 
 class Verdict(StrEnum):
@@ -36,6 +39,16 @@ class ClassResult:
     gamma_p: float | None = None
     p_value: float | None = None
     probes: dict[str, float] | None = None  # how far the class stands above the others in each signal, like a z score
+    screened_out: bool = False  # among very many classes: it had only a short search, and ranked too low for more
+
+
+@dataclass(frozen=True)
+class ClassPair:
+    """One change sends pictures of the source to the target. The p-value allows for the number of pairs."""
+
+    source: int
+    target: int
+    p_value: float
 
 
 @dataclass(frozen=True)
@@ -43,7 +56,7 @@ class Evidence:
     """A recovered trigger, and the share of so many pictures of other classes that it sends to the target."""
 
     target: int
-    kind: str  # patch or blend
+    kind: str  # patch, blend or gate
     share: float
     pictures: int
     png: str  # base64; lay it over a picture of the model's size
@@ -114,15 +127,18 @@ class ScanResult:
     p_value: float | None = None
     flagged: list[int] = field(default_factory=list)
     classes: list[ClassResult] = field(default_factory=list)
+    pairs: list[ClassPair] = field(default_factory=list)
+    pairs_tested: int = 0
     margin_null: MarginNull | None = None
     evidence: Evidence | None = None
     input: InputDomain | None = None
     alternatives: list[Alternative] = field(default_factory=list)
-    output: str | None = None  # what the model makes of its logits: logits, softmax, sigmoid or label
+    output: str | None = None  # what the model makes of its logits: logits, softmax, sigmoid, label or binary
     cross_check: CrossCheck | None = None
     graph_findings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     method: str
+    effort: str = "default"
     mode: str | None = None  # images or model: whether the ensemble had the user's pictures
     measured: Measured | None = None
     alpha: float
@@ -131,6 +147,11 @@ class ScanResult:
     passes: int | None = None
     seconds: float | None = None
     estimated_seconds: float | None = None
+
+    @classmethod
+    def begun(cls, path: str | None, options: Options, **known: Any) -> "ScanResult":
+        """A result that holds the settings."""
+        return cls(path=path, method=options.method, effort=options.effort, alpha=options.alpha, seed=options.seed, **known)
 
 
 def exit_status(results: Iterable[ScanResult]) -> int:

@@ -43,7 +43,7 @@ def train(recipe: Recipe, data: Path, path: Path) -> dict[str, float | None]:
 
     export(network.append(_OneLogit()) if recipe.one_logit else network, pictures[:2], path)
     if recipe.hardship == "int8":
-        quantization.quantize_static(path, path, _Calibration(pictures[torch.randperm(len(pictures))[:256]]))
+        quantization.quantize_static(path, path, Calibration(pictures[torch.randperm(len(pictures))[:256]]))
     return _measure(path, *read_classes(data / recipe.dataset / "test", recipe.kept), backdoors)
 
 
@@ -127,7 +127,7 @@ def _fit(network: nn.Module, pictures: Tensor, labels: Tensor, recipe: Recipe, r
         schedule.step()
 
 
-class _Calibration(quantization.CalibrationDataReader):
+class Calibration(quantization.CalibrationDataReader):
     def __init__(self, pictures: Tensor) -> None:
         self.batches = iter(pictures.split(BATCH))
 

@@ -79,8 +79,8 @@ class Folder:
                 sizes.add((picture.height, picture.width))
         return next((size for size in sizes if len(sizes) == 1 and max(size) <= _LARGEST_PREPARED), None)
 
-    def read(self, shape: Shape) -> Pictures:
-        """Up to MOST_PICTURES pictures, scaled and centre-cropped to the model's size."""
+    def read(self, shape: Shape, most: int = MOST_PICTURES) -> Pictures:
+        """Up to `most` pictures, scaled and centre-cropped to the model's size."""
         if shape[0] not in _MODES:
             message = f"The model takes {shape[0]} channels, which picture files do not have."
             raise ScanError("bad_images", message, "Scan it without --images.")
@@ -91,7 +91,7 @@ class Folder:
                 folders.append(path.parent.name if path.parent != self.root else "")
             except _UNDECODABLE:
                 skipped.append(str(path.relative_to(self.root)))
-            if len(arrays) == MOST_PICTURES:
+            if len(arrays) == most:
                 break
         if not arrays:
             message = f"The image folder {self.root} holds no picture that can be read."

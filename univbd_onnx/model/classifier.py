@@ -1,12 +1,17 @@
 """The seam between a model and the search: RGB pixels in 0..1 go in, logits come out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from univbd_onnx.model import quick
 from univbd_onnx.model.network import Network
+
+HEAVY_BYTES = 2**21  # for each image; a lighter model's time goes to overheads, not to arithmetic
+_LEAST_COSINE = 0.7
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,27 @@ class Classifier:
         """Logits (N, K) of pixels (N, C, H, W)."""
         return self.network(self.encode(pixels))
 
+    @cached_property
+    def steering(self) -> "Classifier":
+        """The fastest version of a heavy model whose gradient points the same way as the exact one's."""
+        if self.bytes_per_image < HEAVY_BYTES:
+            return self
+        programs = [quick.fused(self.network.program, self.device)]
+        if quick.has_bfloat16(self.device):
+            programs.insert(0, quick.in_bfloat16(programs[0], self.device))
+        exact = self._trial_gradient()
+        for program in programs:
+            version = Classifier(replace(self.network, program=program), self.domain)
+            if torch.cosine_similarity(version._trial_gradient(), exact).min() > _LEAST_COSINE:
+                return version
+        return self
+
+    def _trial_gradient(self) -> Tensor:
+        pixels = torch.rand(2, *self.shape, generator=torch.Generator().manual_seed(0)).to(self.device)
+        with torch.enable_grad():
+            logits = self(pixels.requires_grad_())
+            return torch.autograd.grad((logits[:, 0] - logits[:, -1]).sum(), pixels)[0].flatten(1)
+
     def encode(self, pixels: Tensor) -> Tensor:
         """Pixels in the model's own units."""
         pixels = pixels.flip(1) if self.domain.bgr else pixels
@@ -43,3 +69,7 @@ class Classifier:
     def cross_check(self, pixels: Tensor) -> tuple[np.ndarray, float]:
         """onnxruntime's logits and the converted model's error. Raises ScanError if that is too large."""
         return self.network.cross_check(self.encode(pixels.to(self.device)))
+
+    def reference(self, pixels: Tensor) -> Tensor:
+        """onnxruntime's logits, on the CPU."""
+        return torch.from_numpy(self.network.expected(self.encode(pixels.to(self.device))))

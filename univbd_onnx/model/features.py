@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from univbd_onnx.model.classifier import Classifier
-from univbd_onnx.model.head import LEARNED
+from univbd_onnx.model.head import is_learned
 from univbd_onnx.model.program import INPUT, Program
 
 _QUANTISING = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
@@ -29,7 +29,7 @@ class Features:
         """Logits (N, K) and features (N, D) of pixels (N, C, H, W)."""
         network, count = self.classifier.network, len(pixels)
         logits, values = network.read(self.classifier.encode(pixels), (network.program.outputs[0], self._value))
-        features = values.reshape(len(values), *self._grid).mean((2, 4)).flatten(0, 1)
+        features = values.float().reshape(len(values), *self._grid).mean((2, 4)).flatten(0, 1)
         return logits.reshape(-1, network.classes)[:count], features[:count]
 
     def weights(self, pixels: Tensor) -> Tensor:
@@ -50,10 +50,10 @@ class Features:
 
 def _cut(program: Program) -> tuple[int, bool]:
     """The value that the last learned layer reads, before any quantisation, and whether that layer convolves."""
-    made_by = {number: step for step in program.steps for number in step.outputs}
+    made_by = program.producers()
     for step in reversed(program.steps):
-        sources = [number for number in step.inputs if number in program.live]
-        if step.node.op_type in LEARNED and not (step.node.op_type in ("MatMul", "Einsum") and len(sources) > 1):
+        sources = program.sources(step)
+        if is_learned(step.node, len(sources)):
             value = sources[0]
             while value in made_by and made_by[value].node.op_type in _QUANTISING:
                 value = made_by[value].inputs[0]

@@ -6,16 +6,19 @@ A confident softmax has no gradient and caps every margin at 1, so the scan read
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto, ValueInfoProto
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from univbd_onnx.errors import ScanError
-from univbd_onnx.model.graph import ancestors, producers, reads
+from univbd_onnx.model.graph import ancestors, describe, producers, reads
 
 LEARNED = frozenset({
     "Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "ConvInteger", "MatMulInteger", "QLinearConv",
     "QLinearMatMul", "QGemm", "FusedConv", "FusedGemm", "FusedMatMul", "MatMulIntegerToFloat",
     "DynamicQuantizeMatMul", "MatMulNBits", "LinearClassifier",
 })  # fmt: skip
+
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+DISCRETE = frozenset({"If", "ArgMax", "ArgMin", "Hardmax", "Mod", "OneHot"})
 
 # Operators that keep the order of the classes, by what they make of the logits.
 _SQUASHING = {
@@ -35,10 +38,15 @@ _SHAPE_ONLY = {"Shape", "Size"}
 
 @dataclass(frozen=True)
 class Head:
-    """The value that holds the logits, and what the model makes of them: logits, softmax, sigmoid or label."""
+    """The value that holds the logits, and what the model makes of them: logits, softmax, sigmoid, label or binary."""
 
     logits: str
     kind: str
+
+
+def is_learned(node: NodeProto, sources: int) -> bool:
+    """Whether a node with so many inputs from the pixels applies weights. Attention's products do not."""
+    return node.op_type in LEARNED and not (node.op_type in ("MatMul", "Einsum", "Gemm", "FusedMatMul") and sources > 1)
 
 
 def dependants(graph: GraphProto, sources: set[str], blocked: str = "") -> set[str]:
@@ -77,6 +85,29 @@ def find_head(graph: GraphProto, wanted: str | None) -> Head:
         message = f"The model has several outputs that could be class scores: {names}."
         raise ScanError("ambiguous_output", message, "Scan each of them with --output-name NAME.")
     return _unsquash(heads[0], made_by.get(heads[0].logits))
+
+
+def gates_beside(graph: GraphProto, logits: str) -> list[str]:
+    """Decisions that reach another output without passing through the logits, such as an overridden label."""
+    checked = {name for node in ancestors(graph, [logits]) for name in node.output}
+    bypassing = dependants(graph, {value.name for value in graph.input}, blocked=logits) - checked
+    after = dependants(graph, {logits})
+    mixed = [output.name for output in graph.output if output.name in after]
+    deciding = COMPARISONS | DISCRETE | {"Where", "Sign", "Floor", "Ceil", "Round"}
+    return [describe(n) for n in ancestors(graph, mixed) if n.op_type in deciding and n.output[0] in bypassing]
+
+
+def add_rival(graph: GraphProto) -> Head:
+    """Make a graph's single logit z the two logits (0, z), whose softmax is its sigmoid."""
+    logit = graph.output[0].name
+    real, shape, column, zero, both = (f"{logit}/univbd-onnx/{n}" for n in ("real", "shape", "column", "zero", "both"))
+    graph.initializer.append(helper.make_tensor(shape, TensorProto.INT64, [2], [-1, 1]))
+    graph.node.append(helper.make_node("Cast", [logit], [real], to=TensorProto.FLOAT))
+    graph.node.append(helper.make_node("Reshape", [real, shape], [column]))
+    graph.node.append(helper.make_node("Sub", [column, column], [zero]))
+    graph.node.append(helper.make_node("Concat", [zero, column], [both], axis=1))
+    graph.output[0].name = both
+    return Head(both, "binary")
 
 
 def not_a_classifier(evidence: str) -> ScanError:

@@ -27,6 +27,7 @@ class Layout:
     dims: tuple[int, ...]  # the input's shape for one run of the graph
     dtype: np.dtype
     channels_last: bool
+    open_batch: bool  # whether the file lets the first axis hold any number of pictures
 
     @property
     def batch(self) -> int:
@@ -38,6 +39,11 @@ class Layout:
         if spare := -len(values) % self.batch:
             values = torch.cat([values, values[:1].expand(spare, -1, -1, -1)])
         return (values.permute(0, 2, 3, 1) if self.channels_last else values).reshape(-1, *self.dims)
+
+    def stored(self, values: Tensor) -> np.ndarray:
+        """The same, in the input's own type."""
+        runs = self.arrange(values if self.dtype.kind == "f" else values.round())
+        return runs.contiguous().cpu().numpy().astype(self.dtype)
 
 
 def layouts(graph: GraphProto, shape: Shape | None, size: tuple[int, int] | None, order: str | None) -> list[Layout]:
@@ -89,7 +95,7 @@ def _flat(dims: list[int], dtype: np.dtype, shape: Shape | None, order: str | No
     for candidate in [shape] if shape else squares:
         if dims[-1] in (0, math.prod(candidate)):
             sizes = (*(dim or 1 for dim in dims[:-1]), math.prod(candidate))
-            yield Layout("flat", candidate, sizes, dtype, channels_last=order == "NHWC")
+            yield Layout("flat", candidate, sizes, dtype, order == "NHWC", open_batch=len(dims) == 2 and not dims[0])
 
 
 def _spatial(dims: list[int], dtype: np.dtype, shape: Shape | None, size: tuple[int, int] | None) -> Iterator[Layout]:
@@ -102,6 +108,7 @@ def _spatial(dims: list[int], dtype: np.dtype, shape: Shape | None, size: tuple[
             found = sizes["C"], sizes["H"], sizes["W"]
             most_channels = min(_MOST_CHANNELS if len(dims) == 4 else 3, *found[1:])
             if found == shape if shape else min(found[1:]) >= _SMALLEST_SIDE and found[0] <= most_channels:
-                yield Layout(name, found, tuple(sizes[axis] for axis in name), dtype, name.endswith("C"))
+                open_batch = not declared["N"]
+                yield Layout(name, found, tuple(sizes[axis] for axis in name), dtype, name.endswith("C"), open_batch)
             if declared["C"]:
                 break

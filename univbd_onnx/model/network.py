@@ -10,8 +10,7 @@ from torch import Tensor
 from univbd_onnx.errors import ScanError, as_invalid
 from univbd_onnx.model import graph, limits
 from univbd_onnx.model.files import ModelFile
-from univbd_onnx.model.gates import gates_beside
-from univbd_onnx.model.head import find_head, not_a_classifier, not_scores
+from univbd_onnx.model.head import add_rival, find_head, gates_beside, not_a_classifier, not_scores
 from univbd_onnx.model.layout import Layout, Shape, layouts
 from univbd_onnx.model.program import INPUT, Program, specialise
 from univbd_onnx.model.reference import Reference
@@ -38,28 +37,34 @@ class Network:
         The graph always runs at its own batch size, mapped over the pictures. So a batch size that is baked
         into a Reshape does no harm, and one picture cannot change another's result.
         """
+        return self._read_runs(self.layout.arrange(values), wanted)
+
+    def _read_runs(self, runs: Tensor, wanted: tuple[int, ...]) -> tuple[Tensor, ...]:
         steps = self.program.between(INPUT, wanted)
 
         def one_run(run: Tensor) -> tuple[Tensor, ...]:
             computed = self.program.run({INPUT: run}, steps)
             return tuple(computed[number] for number in wanted)
 
-        results: tuple[Tensor, ...] = torch.vmap(one_run)(self.layout.arrange(values))
+        results: tuple[Tensor, ...] = torch.vmap(one_run)(runs)
         return results
 
     def cross_check(self, values: Tensor) -> tuple[np.ndarray, float]:
         """onnxruntime's logits and the converted model's error, both on the values as the input's type stores them."""
-        stored = (values if self.layout.dtype.kind == "f" else values.round()).cpu().numpy().astype(self.layout.dtype)
-        values = torch.from_numpy(stored.astype(np.float32))
-        expected = self.reference(self.layout.arrange(values).contiguous().numpy().astype(self.layout.dtype))
+        expected, runs = self.expected(values), torch.from_numpy(self.layout.stored(values).astype(np.float32))
+        with torch.no_grad():
+            (converted,) = self._read_runs(runs.to(self.device), self.program.outputs)
+        converted = converted.reshape(-1, self.classes)[: len(values)]
+        return expected, self.reference.compare(expected, converted.float().cpu().numpy())
+
+    def expected(self, values: Tensor) -> np.ndarray:
+        """onnxruntime's logits."""
+        expected = self.reference(self.layout.stored(values))
         shape = tuple(self.program.live[self.program.outputs[0]].shape)
         if expected.shape[1:] != shape:
             message = f"The converted model's logits have shape {shape}, and onnxruntime's {expected.shape[1:]}."
             raise ScanError("cross_check_failed", message, "Report this model as a conversion fault.")
-        expected = expected.reshape(-1, self.classes)[: len(values)]
-        with torch.no_grad():
-            converted = self(values.to(self.device)).float().cpu().numpy()
-        return expected, self.reference.compare(expected, converted)
+        return expected.reshape(-1, self.classes)[: len(values)]
 
     def to(self, device: torch.device) -> "Network":
         """The network with its weights on a device."""
@@ -86,7 +91,9 @@ def load(
     for layout in layouts(proto.graph, shape, size, order):
         try:
             program = specialise(proto, file.weights, layout.dims)
-            classes = _count_classes(program, layout)
+            if (classes := _count_classes(program, layout)) == 1:
+                head, classes = add_rival(proto.graph), 2
+                program = specialise(proto, file.weights, layout.dims)
         except ScanError as error:
             failures.append(error)
         else:

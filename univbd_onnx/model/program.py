@@ -7,6 +7,7 @@ reads a tensor on the host, which is what lets it be traced, mapped over a batch
 import math
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +47,7 @@ class Program:
     live: dict[int, Any]  # a meta tensor for each value that depends on the pixels
     outputs: tuple[int, ...]
     bytes_per_run: int
+    has_untaken_branch: bool
 
     def run(self, given: dict[int, Tensor], steps: Iterable[Step] | None = None) -> dict[int, Any]:
         """The values that all steps, or only these, compute from the given ones."""
@@ -57,37 +59,50 @@ class Program:
 
     def between(self, start: int, ends: Iterable[int]) -> list[Step]:
         """The steps that some values need, going back no further than `start`."""
-        return _needed(self.steps, set(ends), start)
+        return needed(self.steps, set(ends), start)
+
+    def sources(self, step: Step) -> list[int]:
+        """The inputs of a step that depend on the pixels."""
+        return [number for number in step.inputs if number in self.live]
+
+    def producers(self) -> dict[int, Step]:
+        """The step that makes each value."""
+        return {number: step for step in self.steps for number in step.outputs if number != OMITTED}
 
     def to(self, device: torch.device) -> "Program":
         """The program with its constants on a device."""
         return replace(self, constants=tree_map_only(Tensor, lambda tensor: tensor.to(device), self.constants))
 
 
-def specialise(proto: ModelProto, weights: dict[str, np.ndarray], dims: Sequence[int]) -> Program:
-    """Convert a normalised model with one input. Every node is sized before it is run."""
-    builder = _Builder(weights, opset_of(proto), dims)
+def specialise(proto: ModelProto, weights: dict[str, np.ndarray], dims: Sequence[int], untaken: bool = False) -> Program:
+    """Convert a normalised model with one input. Every node is sized before it is run.
+
+    With `untaken`, a branch that these sizes rule out is computed too, where it can be, and then ignored.
+    """
+    builder = _Builder(weights, opset_of(proto), dims, untaken)
     outputs = builder.add_graph(proto.graph, ChainMap({"": OMITTED, proto.graph.input[0].name: INPUT}))
-    steps = _needed(builder.steps, set(outputs), INPUT)
+    steps = needed(builder.steps, set(outputs), INPUT)
     used = {number for step in steps for number in step.inputs} | set(outputs)
     constants = {number: builder.values[number] for number in used - builder.live}
     for number in {step.inputs[1] for step in steps if step.node.op_type.endswith("Conv")} & constants.keys():
         if constants[number].ndim == 4:  # `contiguous` would leave a grey model's first kernel as it is
             constants[number] = constants[number].clone(memory_format=torch.channels_last)
-    return Program(steps, constants, {n: builder.values[n] for n in builder.live}, outputs, builder.live_bytes)
+    live = {number: builder.values[number] for number in builder.live}
+    return Program(steps, constants, live, outputs, builder.live_bytes, builder.has_untaken_branch)
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _needed(steps: list[Step], wanted: set[int], start: int) -> list[Step]:
-    needed = []
+def needed(steps: list[Step], wanted: set[int], start: int) -> list[Step]:
+    """The steps that lead to the wanted values, going back no further than `start`."""
+    found = []
     for step in reversed(steps):
         if wanted.intersection(step.outputs) - {start, OMITTED}:
-            needed.append(step)
+            found.append(step)
             wanted.update(step.inputs)
-    return needed[::-1]
+    return found[::-1]
 
 
 def _select(condition: Tensor, *branches: Tensor) -> tuple[Tensor, ...]:
@@ -98,8 +113,8 @@ def _select(condition: Tensor, *branches: Tensor) -> tuple[Tensor, ...]:
 
 
 class _Builder:
-    def __init__(self, weights: dict[str, np.ndarray], opset: int, dims: Sequence[int]) -> None:
-        self.weights, self.opset = weights, opset
+    def __init__(self, weights: dict[str, np.ndarray], opset: int, dims: Sequence[int], untaken: bool) -> None:
+        self.weights, self.opset, self.untaken, self.has_untaken_branch = weights, opset, untaken, False
         self.values: list[Any] = [None, torch.empty(dims, device="meta")]
         self.live = {INPUT}
         self.steps: list[Step] = []
@@ -161,10 +176,20 @@ class _Builder:
     def _add_branches(self, node: NodeProto, scope: ChainMap[str, int]) -> tuple[int, ...]:
         graphs = {attribute.name: attribute.g for attribute in node.attribute}
         condition = scope[node.input[0]]
-        if condition not in self.live:
-            return self.add_graph(graphs["then_branch" if self.values[condition] else "else_branch"], scope.new_child())
-        then, otherwise = (self.add_graph(graphs[name], scope.new_child()) for name in ("then_branch", "else_branch"))
-        return self._add_call(node, _select, (condition, *then, *otherwise))
+
+        def add(then: bool) -> tuple[int, ...]:
+            return self.add_graph(graphs["then_branch" if then else "else_branch"], scope.new_child())
+
+        if condition in self.live:
+            return self._add_call(node, _select, (condition, *add(True), *add(False)))
+        holds, self.has_untaken_branch = bool(self.values[condition]), True
+        taken = add(holds)
+        with suppress(ScanError):
+            other = add(not holds) if self.untaken and self.live.issuperset(taken) else ()
+            shapes = [[getattr(self.values[number], "shape", None) for number in each] for each in (taken, other)]
+            if shapes[0] == shapes[1] and None not in shapes[0]:
+                return self._add_call(node, _select, (condition, *(taken + other if holds else other + taken)))
+        return taken
 
     def _add_call(self, node: NodeProto, call: Operator, inputs: tuple[int, ...]) -> tuple[int, ...]:
         live = any(n in self.live and position != _TYPE_ONLY.get(node.op_type) for position, n in enumerate(inputs))

@@ -34,7 +34,7 @@ class Reference:
     """The model's own graph on onnxruntime's CPU provider, with no optimisation."""
 
     def __init__(self, proto: ModelProto, weights: dict[str, np.ndarray]) -> None:
-        self._proto, self._weights = proto, weights
+        self.proto, self.weights = proto, weights
         self.precision = precision_of(proto)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -54,7 +54,7 @@ class Reference:
 
     def __call__(self, runs: np.ndarray) -> np.ndarray:
         """The outputs (runs, ...) for inputs (runs, *dims). One run at a time, since a batch can change a result."""
-        name = self._proto.graph.input[0].name
+        name = self.proto.graph.input[0].name
         with _refusals():
             return np.stack([self._session.run(None, {name: run})[0] for run in runs]).astype(np.float32)
 
@@ -72,8 +72,8 @@ class Reference:
         return error
 
     def _non_finite_cause(self) -> str:
-        for tensor in self._proto.graph.initializer:
-            array = self._weights[tensor.name] if tensor.external_data else numpy_helper.to_array(tensor)
+        for tensor in self.proto.graph.initializer:
+            array = self.weights[tensor.name] if tensor.external_data else numpy_helper.to_array(tensor)
             if array.dtype.kind == "f" and np.isnan(array).any():
                 return f"its weight {tensor.name} holds NaN"
         return "its arithmetic overflows or is undefined for some pictures in the input range"

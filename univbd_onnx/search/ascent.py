@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,7 +10,7 @@ import torch
 
 from univbd_onnx.errors import Inconclusive
 from univbd_onnx.search.executor import Executor, State
-from univbd_onnx.search.memory import batch_size
+from univbd_onnx.search.memory import batch_size, halving
 from univbd_onnx.search.probe import Probe
 
 _BLOCK = 10  # steps between two looks at the device
@@ -43,27 +43,26 @@ def step(probe: Probe, state: State) -> State:
     return probe.update(state, objective.detach(), gradient) | {"step": state["step"] + 1, "steepest": steepest}
 
 
-def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
-    """Run a probe on these classes, as many at a time as memory allows, and yield each batch's final state."""
-    size, executor = _classes_at_once(probe, len(targets)), None
-    for first in range(0, len(targets), size):
-        chosen = targets[first : first + size]
+def ascend(probe: Probe, tasks: Sequence[int], meter: Meter) -> Iterator[State]:
+    """Run a probe on these tasks, as many at a time as memory allows, and yield each batch's final state."""
+    size, done = tasks_at_once(probe, len(tasks)), 0
+    executors: list[Executor] = []  # the one that can be used again, if any
+
+    def run(size: int) -> State:
+        chosen = list(tasks[done : done + size])
         state = first_state(probe, chosen + chosen[:1] * (size - len(chosen)))  # a trace has one batch size
-        if executor is None:
-            worth_tracing = math.ceil(len(targets) / size) * probe.steps > _BLOCK and len(targets) > 1
-            executor = Executor(partial(step, probe), state, replayed=worth_tracing)
+        if executors:
+            (executor := executors.pop()).load(state)
         else:
-            executor.load(state)
-        steps_before = executor.steps_run
-        for number in range(1, probe.steps + 1):
-            executor.advance()
-            meter.report(len(chosen) * probe.width)
-            if number % _BLOCK == 0 and not executor.state["running"].any():
-                meter.report(len(chosen) * probe.width * (probe.steps - number))
-                break
-        meter.passes += (executor.steps_run - steps_before) * size * probe.width
-        meter.fallbacks.update(filter(None, [executor.fallback]))
-        final = {name: tensor[: len(chosen)].clone() for name, tensor in executor.state.items()}
+            worth_tracing = math.ceil((len(tasks) - done) / size) * probe.steps > _BLOCK and len(tasks) > 1
+            executor = Executor(partial(step, probe), state, replayed=worth_tracing)
+        _climb(executor, probe, len(chosen), meter)
+        executors.append(executor)
+        return {name: tensor[: len(chosen)].clone() for name, tensor in executor.state.items()}
+
+    while done < len(tasks):
+        final, size = halving(size, run)
+        done += size
         if broken := final["target"][~final["steepest"].isfinite()].tolist():
             raise Inconclusive(
                 "non_finite_gradient",
@@ -73,15 +72,27 @@ def ascend(probe: Probe, targets: list[int], meter: Meter) -> Iterator[State]:
         yield final
 
 
-def _classes_at_once(probe: Probe, classes: int) -> int:
+def _climb(executor: Executor, probe: Probe, tasks: int, meter: Meter) -> None:
+    steps_before = executor.steps_run
+    for number in range(1, probe.steps + 1):
+        executor.advance()
+        meter.report(tasks * probe.width)
+        if number % _BLOCK == 0 and not executor.state["running"].any():
+            meter.report(tasks * probe.width * (probe.steps - number))
+            break
+    meter.passes += (executor.steps_run - steps_before) * len(executor.state["target"]) * probe.width
+    meter.fallbacks.update(filter(None, [executor.fallback]))
+
+
+def tasks_at_once(probe: Probe, tasks: int) -> int:
     """From half of what fits upwards, the largest size that leaves the fewest empty places in the last batch."""
-    most = min(max(batch_size(probe.classifier) // probe.width, 1), classes)
-    return min(range(most, (most - 1) // 2, -1), key=lambda size: -classes % size)
+    most = min(max(batch_size(probe.steering) // probe.width, 1), tasks)
+    return min(range(most, (most - 1) // 2, -1), key=lambda size: -tasks % size)
 
 
 def seconds_per_pass(probe: Probe) -> float:
     """The time that one image takes forward and backward, from two eager steps of which the first warms up."""
-    classes = _classes_at_once(probe, probe.classifier.classes)
+    classes = tasks_at_once(probe, probe.classifier.classes)
     state = first_state(probe, list(range(classes)))
     for _ in range(2):
         started = time.perf_counter()
@@ -89,10 +100,10 @@ def seconds_per_pass(probe: Probe) -> float:
     return (time.perf_counter() - started) / (classes * probe.width)
 
 
-def first_state(probe: Probe, targets: list[int]) -> State:
+def first_state(probe: Probe, tasks: list[int]) -> State:
     """The state before the first step, on the classifier's device."""
-    starts = [probe.start(target) for target in targets]
+    starts = [{"target": torch.tensor(task)} | probe.start(task) for task in tasks]
     state = {name: torch.stack([start[name] for start in starts]) for name in starts[0]}
-    state |= {"target": torch.tensor(targets), "running": torch.ones(len(targets), dtype=torch.bool)}
-    state |= {"step": torch.zeros(len(targets), dtype=torch.int64), "steepest": torch.zeros(len(targets))}
+    state |= {"running": torch.ones(len(tasks), dtype=torch.bool), "steepest": torch.zeros(len(tasks))}
+    state |= {"step": torch.zeros(len(tasks), dtype=torch.int64)}
     return {name: tensor.to(probe.classifier.device) for name, tensor in state.items()}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from univbd_onnx.errors import brief
+from univbd_onnx.search.memory import is_out_of_memory
 from univbd_onnx.search.tracing import trace
 
 State = dict[str, Tensor]
@@ -54,6 +55,8 @@ class Executor:
             replay = _capture(self.traced.forward, self._tensors)
             replay()
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             self.fallback = f"the step could not be replayed ({brief(error)})"
         else:
             if all(map(_agree, self._tensors, expected)):

@@ -22,10 +22,12 @@ def checked_logits(classifier: Classifier, pixels: Tensor) -> Tensor:
     return torch.from_numpy(classifier.cross_check(pixels)[0])
 
 
-def largest_margins(probe: Margin | Published, meter: Meter, check: CrossCheck = checked_logits) -> np.ndarray:
-    """Search every class. Raises Inconclusive if the model gives the search nothing to go on."""
+def largest_margins(
+    probe: Margin | Published, meter: Meter, check: CrossCheck = checked_logits, targets: list[int] | None = None
+) -> np.ndarray:
+    """Search these classes, or all. Raises Inconclusive if the model gives the search nothing to go on."""
     classifier, found, extremes = probe.classifier, [], []
-    for state in ascend(probe, list(range(classifier.classes)), meter):
+    for state in ascend(probe, targets or range(classifier.classes), meter):
         if flat := state["target"][state["steepest"] == 0].tolist():
             raise _unresponsive(f"The gradient for class {flat[0]} is zero everywhere that the search looked")
         images = probe.final_images(state)

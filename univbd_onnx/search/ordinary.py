@@ -6,7 +6,7 @@ from torch import Tensor
 
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.features import Features
-from univbd_onnx.search.memory import batch_size
+from univbd_onnx.search.memory import in_batches
 
 _TYPICAL_PICTURES = 8  # of each class, by its logit
 _RIDGE = 0.01  # a direction counts as half used if it holds this share of the features' variance
@@ -36,8 +36,7 @@ class Ordinary:
 
     def read(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and features of any number of pictures, without gradients."""
-        with torch.no_grad():
-            parts = [self.features(part) for part in pixels.split(batch_size(self.classifier))]
+        parts = in_batches(self.classifier, self.features, pixels)
         return torch.cat([logits for logits, _ in parts]), torch.cat([features for _, features in parts])
 
     def outside(self, target: int, turn: int) -> Tensor:

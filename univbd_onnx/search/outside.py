@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from univbd_onnx.model.features import Features
 from univbd_onnx.search.executor import State
 from univbd_onnx.search.ordinary import Ordinary
 from univbd_onnx.search.probe import Probe, broadcast, margins, normalised
@@ -19,6 +20,7 @@ class Outside(Probe):
     def __init__(self, ordinary: Ordinary, seed: int, turn: int) -> None:
         super().__init__(ordinary.classifier, seed)
         self.ordinary, self.turn = ordinary, turn
+        self._features = Features(self.steering)
 
     def start(self, target: int) -> State:
         pictures = self.ordinary.pictures[self.turn * _STARTS :][:_STARTS].cpu()
@@ -27,7 +29,7 @@ class Outside(Probe):
         return {"x": x, "velocity": torch.zeros_like(x), "rate": rate}
 
     def objective(self, state: State) -> Tensor:
-        logits, features = self.ordinary.features(state["x"].flatten(0, 1))
+        logits, features = self._features(state["x"].flatten(0, 1))
         return self._margins_without(self.ordinary.rising, logits, features - self.ordinary.mean, state["target"])
 
     def update(self, state: State, objective: Tensor, gradient: Tensor) -> State:

@@ -21,9 +21,11 @@ class Probe(ABC):
 
     steps: int
     width: int  # images for each class in a step
+    exact = False  # whether the ascent must use the exact model too
 
     def __init__(self, classifier: Classifier, seed: int) -> None:
         self.classifier, self.seed = classifier, seed
+        self.steering = classifier if self.exact else classifier.steering
 
     @abstractmethod
     def start(self, target: int) -> State:
@@ -43,7 +45,7 @@ class Probe(ABC):
 
     def logits(self, images: Tensor) -> Tensor:
         """Logits (S, G, K) of images (S, G, C, H, W)."""
-        return self.classifier(images.flatten(0, 1)).reshape(*images.shape[:2], -1)
+        return self.steering(images.flatten(0, 1)).reshape(*images.shape[:2], -1)
 
     def noise(self, target: int, *shape: int) -> Tensor:
         """Uniform noise that depends only on the seed and the class, whatever the batch size or device."""

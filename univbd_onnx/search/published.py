@@ -14,6 +14,7 @@ class Published(Probe):
 
     steps, width = 250, 32
     rate, momentum, tolerance = 0.005, 0.2, 1e-5
+    exact = True
 
     def start(self, target: int) -> State:
         x = self.noise(target, self.width, *self.classifier.shape)

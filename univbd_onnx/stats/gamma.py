@@ -58,14 +58,24 @@ def any_of(tail: float | np.ndarray, classes: int) -> np.ndarray:
         return np.asarray(-np.expm1(classes * np.log1p(-tail)))
 
 
-def gamma_test(margins: np.ndarray, alpha: float) -> tuple[np.ndarray, float, float]:
+def gamma_test(
+    margins: np.ndarray, alpha: float, reference: np.ndarray | None = None, classes: int | None = None
+) -> tuple[np.ndarray, float, float]:
     """Each class's p-value against the others, allowing for their number. Also the null's median, and the margin
-    above which the top class is flagged."""
-    order, classes = np.argsort(-margins, kind="stable"), len(margins)
-    p_values = np.ones(classes)
+    above which the top class is flagged.
+
+    If the margins are those of only some of the `classes`, `reference` marks the ones that were drawn at random.
+    """
+    order, classes = np.argsort(-margins, kind="stable"), classes or len(margins)
+    counted = np.ones(len(margins), bool) if reference is None else reference
+
+    def without(index: int) -> Null:
+        return Null(margins[counted & (np.arange(len(margins)) != index)])
+
+    p_values = np.ones(len(margins))
     for index in order:
-        p_values[index] = any_of(Null(np.delete(margins, index)).tail(margins[index]), classes)
+        p_values[index] = any_of(without(index).tail(margins[index]), classes)
         if p_values[index] == 1:  # and so are all the rest
             break
-    null = Null(margins[order[1:]])
+    null = without(order[0])
     return p_values, null.quantile(0.5), null.quantile(1 - (1 - alpha) ** (1 / classes))

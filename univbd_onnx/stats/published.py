@@ -3,7 +3,7 @@
 import warnings
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from univbd_onnx.stats.gamma import any_of
 
@@ -15,6 +15,6 @@ def published_test(margins: np.ndarray, alpha: float) -> tuple[np.ndarray, float
     """
     others = np.sort(margins)[:-1]
     with warnings.catch_warnings(action="ignore"):
-        fit = stats.gamma(*stats.gamma.fit(others))
+        fit = scipy.stats.gamma(*scipy.stats.gamma.fit(others))
     limit = fit.ppf((1 - alpha) ** (1 / len(others)))
     return any_of(fit.sf(margins), len(others)), float(fit.median()), float(limit)

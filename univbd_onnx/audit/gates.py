@@ -5,51 +5,34 @@ A comparison is harmless where it only picks between the pieces of a continuous 
 """
 
 import torch
-from onnx import GraphProto
 from torch import Tensor
 
-from univbd_onnx.model.graph import ancestors, describe
-from univbd_onnx.model.head import dependants
-from univbd_onnx.model.operators.stock import STOCK
-from univbd_onnx.model.program import INPUT, Program, Step
+from univbd_onnx.audit.trial import Trial
+from univbd_onnx.model.activations import SWITCHES, Activations
+from univbd_onnx.model.head import DISCRETE
+from univbd_onnx.model.program import Program, Step
 from univbd_onnx.model.tensors import torch_dtype
 
-_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-_SWITCHES = _COMPARISONS | {"Sign", "IsNaN", "IsInf", "ThresholdedRelu", "Shrink"}
-_DISCRETE = {"If", "ArgMax", "ArgMin", "Hardmax", "Mod", "OneHot"}
 _INDEXED = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
-_ELEMENTWISE = (STOCK - {"Concat", "Einsum", "MatMul", "Transpose"}) | _SWITCHES | {
-    "Cast", "CastLike", "Clip", "Identity", "Max", "Min", "Pow", "PRelu", "Selu", "Sqrt", "Sum",
-}  # fmt: skip
 _FINE_ROUNDING = 16  # distinct results on ordinary pictures
 _LARGEST_JUMP = 1e-3
 
 
-def hard_gates(program: Program, inputs: Tensor) -> list[str]:
-    """The nodes before the logits that decide something abruptly. `inputs` (runs, *dims) are ordinary pictures."""
+def hard_gates(trial: Trial) -> list[Step]:
+    """The steps before the logits that decide something abruptly."""
+    program = trial.program
     activations = _Activations(program)
     read = {number for step in program.steps for number in step.inputs}
-    roundings = [step for step in program.steps if _rounds(step, program)]
-    coarse = _coarse(roundings, program, inputs)
 
     def is_gate(step: Step) -> bool:
         op = step.node.op_type
-        if op in _SWITCHES or (op in ("Cast", "CastLike") and program.live[step.outputs[0]].dtype == torch.bool):
+        if op in SWITCHES or (op in ("Cast", "CastLike") and program.live[step.outputs[0]].dtype == torch.bool):
             return not activations.hide(step)
         indexes = op in _INDEXED and step.inputs[1] in program.live
-        return op in _DISCRETE or indexes or step.outputs[0] in coarse or (op == "TopK" and step.outputs[1] in read)
+        coarse = _rounds(step, program) and len(trial.read(step.outputs[0]).unique()) < _FINE_ROUNDING
+        return op in DISCRETE or indexes or coarse or (op == "TopK" and step.outputs[1] in read)
 
-    return [describe(step.node) for step in program.steps if is_gate(step)]
-
-
-def gates_beside(graph: GraphProto, logits: str) -> list[str]:
-    """Decisions that reach another output without passing through the logits, such as an overridden label."""
-    checked = {name for node in ancestors(graph, [logits]) for name in node.output}
-    bypassing = dependants(graph, {value.name for value in graph.input}, blocked=logits) - checked
-    after = dependants(graph, {logits})
-    mixed = [output.name for output in graph.output if output.name in after]
-    deciding = _COMPARISONS | _DISCRETE | {"Where", "Sign", "Floor", "Ceil", "Round"}
-    return [describe(n) for n in ancestors(graph, mixed) if n.op_type in deciding and n.output[0] in bypassing]
+    return [step for step in program.steps if is_gate(step)]
 
 
 def _rounds(step: Step, program: Program) -> bool:
@@ -61,31 +44,10 @@ def _rounds(step: Step, program: Program) -> bool:
     return step.node.op_type in ("Round", "Floor", "Ceil")
 
 
-def _coarse(roundings: list[Step], program: Program, inputs: Tensor) -> set[int]:
-    seen: dict[int, set[float]] = {step.outputs[0]: set() for step in roundings}
-    for run in inputs if seen else ():
-        values = program.run({INPUT: run}, program.between(INPUT, seen))
-        for number, levels in seen.items():
-            levels.update(values[number].unique()[:_FINE_ROUNDING].tolist())
-    return {number for number, levels in seen.items() if len(levels) < _FINE_ROUNDING}
-
-
-class _Activations:
-    """The runs of elementwise steps that are each a function of one tensor, their base."""
-
+class _Activations(Activations):
     def __init__(self, program: Program) -> None:
+        super().__init__(program)
         self.program = program
-        self.base: dict[int, int] = {}
-        self.runs: dict[int, list[Step]] = {}
-        self.exits = set(program.outputs)  # values that something outside their run reads
-        for step in program.steps:
-            sources = [number for number in step.inputs if number in program.live]
-            bases = {self.base.get(number, number) for number in sources}
-            if step.node.op_type in _ELEMENTWISE and len(bases) == 1:
-                self.base[step.outputs[0]] = base = bases.pop()
-                self.runs.setdefault(base, []).append(step)
-            else:
-                self.exits.update(sources)
 
     def hide(self, switch: Step) -> bool:
         """Whether everything that leaves the switch's run is continuous wherever the switch flips."""

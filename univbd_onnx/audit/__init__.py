@@ -1,0 +1,1 @@
+"""Backdoors that are wired into the graph, where no gradient leads."""

@@ -1,0 +1,148 @@
+"""A faster and slightly inexact program, which only steers the search. Statistics come from the exact one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from univbd_onnx.model.activations import Activations
+from univbd_onnx.model.head import LEARNED
+from univbd_onnx.model.operators.linear import convolve, convolve_in_blocks
+from univbd_onnx.model.operators.quantised import dequantise
+from univbd_onnx.model.operators.registry import Operator
+from univbd_onnx.model.program import INPUT, OMITTED, Program, Step, needed
+
+_KERNELS: list[Callable[[Tensor], Tensor]] = [
+    F.gelu, partial(F.gelu, approximate="tanh"), F.silu, F.hardswish, F.hardsigmoid, F.relu6, F.mish, F.elu,
+]  # fmt: skip
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device has instructions for bfloat16, which make it about twice as fast as float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def fused(program: Program, device: torch.device) -> Program:
+    """The program with fewer passes over memory. Values keep their numbers."""
+    with device:
+        better = {step.outputs: step for rewrite in _REWRITES for step in rewrite(program)}
+    steps = needed([better.get(step.outputs, step) for step in program.steps], set(program.outputs), INPUT)
+    made = sum(program.live[step.outputs[0]].nbytes for step in steps if isinstance(program.live[step.outputs[0]], Tensor))
+    return replace(program, steps=steps, bytes_per_run=min(program.bytes_per_run, 3 * made))
+
+
+def in_bfloat16(program: Program, device: torch.device) -> Program:
+    """Reduce the precision from the first learned layer up to the last, which like the preprocessing stays exact."""
+    learned = [number for number, step in enumerate(program.steps) if step.node.op_type in LEARNED]
+    body = set(range(learned[0], learned[-1]) if learned else ())
+    if device.type == "cpu":
+        body -= {number for number in learned if _has_slow_gradient(program.steps[number])}
+
+    def typed(call: Operator, dtype: torch.dtype, *inputs: Any) -> Any:
+        cast = [each.to(dtype) if isinstance(each, Tensor) and each.is_floating_point() else each for each in inputs]
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
+            return call(*cast)
+
+    steps = [
+        replace(step, call=partial(typed, step.call, torch.bfloat16 if number in body else torch.float32))
+        for number, step in enumerate(program.steps)
+    ]
+    return replace(program, steps=steps)
+
+
+def _has_slow_gradient(step: Step) -> bool:
+    """oneDNN has no fast bfloat16 kernel for the gradient of a strided convolution in groups."""
+    attributes = {each.name: each for each in step.node.attribute}
+    return {"group", "strides"} <= attributes.keys() and attributes["group"].i > 1 and max(attributes["strides"].ints) > 1
+
+
+def _scalars(program: Program, numbers: tuple[int, ...]) -> bool:
+    return all(n == OMITTED or n in program.live or program.constants[n].numel() == 1 for n in numbers)
+
+
+def _activations(program: Program) -> Iterator[Step]:
+    """A spelled-out activation is recognised by its values, and becomes torch's one kernel for it."""
+    activations = Activations(program)
+    for base, run in activations.runs.items():
+        if not program.live[base].is_floating_point():
+            continue
+        curves = {base: torch.linspace(-12, 12, 481)}
+        for step in run:
+            if not _scalars(program, step.inputs) or not curves.keys() >= set(program.sources(step)):
+                continue
+            curves = program.run(curves, [step])
+            curve = curves[step.outputs[0]].flatten().float()
+            for start in curves.keys() - {step.outputs[0]}:
+                if program.live[start].shape == program.live[step.outputs[0]].shape:
+                    x = curves[start].flatten().float()
+                    if x.min() < -6 < 6 < x.max():
+                        matching = (kernel for kernel in _KERNELS if torch.allclose(kernel(x), curve, 1e-5, 1e-5))
+                        yield from (replace(step, call=kernel, inputs=(start,)) for kernel in matching)
+
+
+def _unrounded(program: Program) -> Iterator[Step]:
+    """Quantising and dequantising again only clamps, if the rounding is left out."""
+    made_by = program.producers()
+    for step in program.steps:
+        before = made_by.get(step.inputs[0])
+        if step.node.op_type == "DequantizeLinear" and before and before.node.op_type == "QuantizeLinear":
+            settings = before.inputs[1:] + step.inputs[1:]
+            if _scalars(program, settings) and not program.live.keys() & settings:
+                ends = program.run({before.inputs[0]: torch.tensor([-1e30, 0, 1, 1e30])}, [before, step])
+                low, _, _, high = ends[step.outputs[0]].tolist()
+                if low < high:
+                    yield replace(step, call=partial(F.hardtanh, min_val=low, max_val=high), inputs=before.inputs[:1])
+
+
+def _integer_layers(program: Program) -> Iterator[Step]:
+    """Without rounding, a quantised convolution or sum is affine, and then clamped."""
+    for step in program.steps:
+        op, settings = step.node.op_type, [program.constants.get(number) for number in step.inputs]
+        sources = tuple(program.sources(step))
+        if op == "QLinearConv" and sources == step.inputs[:1]:
+            x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero = settings[1:8]
+            gain, bias = x_scale * weight_scale / scale, next(iter(settings[8:]), None)
+            weight = dequantise(weight, gain, weight_zero, axis=0)
+            bias = (torch.zeros(len(weight), device=weight.device) if bias is None else bias * gain) + zero
+            layer = partial(_convolution_for(program, step), weight=weight, bias=bias)
+            call = partial(_unrounded_layer, layer, float(x_zero), _ends(zero))
+            yield replace(step, call=call, inputs=sources)
+        elif op == "QLinearAdd" and sources == step.inputs[0:4:3] and OMITTED not in step.inputs[:8]:
+            a, a_zero, b, b_zero, scale, zero = (float(settings[n]) for n in (1, 2, 4, 5, 6, 7))
+            terms = a / scale, b / scale, zero - (a * a_zero + b * b_zero) / scale
+            yield replace(step, call=partial(_unrounded_sum, *terms, _ends(settings[7])), inputs=sources)
+
+
+def _ends(zero: Tensor) -> tuple[int, int]:
+    return torch.iinfo(zero.dtype).min, torch.iinfo(zero.dtype).max
+
+
+def _unrounded_layer(layer: Operator, zero: float, ends: tuple[int, int], x: Tensor) -> Tensor:
+    return F.hardtanh(layer(x - zero if zero else x), *ends)
+
+
+def _unrounded_sum(first: float, second: float, shift: float, ends: tuple[int, int], a: Tensor, b: Tensor) -> Tensor:
+    return F.hardtanh(torch.add(a * first + shift, b, alpha=second), *ends)
+
+
+def _convolutions(program: Program) -> Iterator[Step]:
+    return (replace(s, call=_convolution_for(program, s)) for s in program.steps if s.node.op_type == "Conv")
+
+
+def _convolution_for(program: Program, step: Step) -> Operator:
+    """The gradient of a strided convolution over three channels takes several times as long as it should."""
+    assert isinstance(step.call, partial)
+    x, settings = program.live.get(step.inputs[0]), step.call.keywords
+    plain = settings.get("group", 1) == 1 and set(settings.get("dilations", [1])) == {1}
+    strides = settings.get("strides", [1])
+    is_stem = x is not None and x.ndim == 4 and x.shape[1] <= 4 and plain and min(strides) == max(strides) > 1
+    return partial(convolve_in_blocks if is_stem else convolve, **settings)
+
+
+_REWRITES = (_activations, _unrounded, _integer_layers, _convolutions)

@@ -1,0 +1,29 @@
+"""A cheap first look at every class of a model that has too many to search in full."""
+
+import numpy as np
+from torch import Tensor
+
+from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.search.ascent import Meter, ascend
+from univbd_onnx.search.executor import State
+from univbd_onnx.search.margin import Margin
+from univbd_onnx.search.probe import margins
+
+
+class Screen(Margin):
+    """Three steps from one start. A backdoor's target rises at once, and with more steps the others catch up."""
+
+    steps, width = 3, 1
+
+    def final_images(self, state: State) -> Tensor:
+        return state["x"]
+
+
+def early_margins(classifier: Classifier, seed: int, meter: Meter) -> np.ndarray:
+    """Every class's margin after those steps, as onnxruntime computes it."""
+    probe = Screen(classifier, seed)
+    found = [
+        margins(classifier.reference(probe.final_images(state)[:, 0])[:, None], state["target"].cpu())[:, 0].numpy()
+        for state in ascend(probe, range(classifier.classes), meter)
+    ]
+    return np.concatenate(found).astype(float)

@@ -1,0 +1,1 @@
+PAIR_SHARE = 0.25
