@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -9,67 +10,89 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import corpus
-from benchmarks.fitting import Sample, fit_null, fit_weights, surprise, unseen_scores
-from univbd_onnx import stats
+from benchmarks.fitting import Design, Sample, fit_null, fit_weights, surprise, unseen_scores
+from univbd_onnx import few_classes, stats
 from univbd_onnx.ensemble import Probing, averaged
-from univbd_onnx.inputs.pictures import Folder
+from univbd_onnx.errors import Inconclusive
+from univbd_onnx.inputs.folder import Folder
+from univbd_onnx.inputs.pictures import read_pictures
 from univbd_onnx.search.ascent import Meter
 from univbd_onnx.search.largest import largest_margins
 from univbd_onnx.search.margin import Margin
 from univbd_onnx.stats.ensemble import Calibration, Signals
 
 CALIBRATION = Path(stats.__file__).with_name("calibration.json")
-MODES = {  # the signals that are added, and the routes
-    "images": (
-        ["margin", "outside_class", "idle_weights", "weight_skew"],
-        ["patch", "unused_features", "colour_filter"],
-    ),
-    "model": (["margin", "outside_class", "weight_sum", "weight_skew"], ["patch", "unused_features"]),
+_IMAGES = ("margin", "outside_class", "idle_weights", "weight_skew"), ("patch", "unused_features", "colour_filter")
+_MODEL = ("margin", "outside_class", "weight_sum", "weight_skew"), ("patch", "unused_features")
+MODES = {
+    "images": Design(*_IMAGES),
+    "model": Design(*_MODEL),
+    "images_thorough": Design(_IMAGES[0], (*_IMAGES[1], "tiny_patch", "stripes", "warp")),
+    "model_thorough": Design((*_MODEL[0], "strong_shift"), (*_MODEL[1], "faint_shift", "stripes")),
+    "few": Design((), tuple(few_classes.PROBES), levels=True),
 }
 
 
-def measure(entry: corpus.Entry, args: argparse.Namespace, mode: str, turn: int) -> Signals:
-    """One round's signals. The first round has the passive ones and the margin too."""
+def probing(entry: corpus.Entry, args: argparse.Namespace, with_images: bool, effort: str = "default") -> Probing:
+    model, pictures = corpus.in_unit_range(entry.path), None
+    if with_images:
+        pictures = read_pictures(Folder.at(entry.pictures(args.data, args.cache, effort)), model.shape, 512).pixels
+    return Probing.on(model, pictures, 0, Meter())
+
+
+def measure(entry: corpus.Entry, args: argparse.Namespace, mode: str, turn: int) -> Signals | None:
+    """One round's signals, or None if the model is inconclusive. The first round has all the other signals too."""
+    base, classes = mode.removesuffix("_thorough"), range(len(entry.kept))
+
+    def kept(name: str, compute: Callable[[Probing], Signals]) -> Signals:
+        def listed() -> dict[str, list[float]]:
+            return {key: values.tolist() for key, values in compute(probing(entry, args, base != "model")).items()}
+
+        stored = corpus.cached(args.cache / "signals" / entry.path.stem / f"{name}.json", listed)
+        return {key: np.array(values) for key, values in stored.items()}
 
     def search() -> list[float]:
         return largest_margins(Margin(corpus.in_unit_range(entry.path), 0), Meter()).tolist()
 
-    def probe() -> dict[str, list[float]]:
-        model = corpus.in_unit_range(entry.path)
-        pictures = Folder(entry.pictures(args.data, args.cache)).read(model.shape).pixels if mode == "images" else None
-        probing = Probing.on(model, pictures, 0, Meter())
-        signals = probing.round(turn) | ({} if turn else probing.passive(with_tone=mode == "images"))
-        return {name: values.tolist() for name, values in signals.items()}
-
-    folder = args.cache / "signals" / entry.path.stem
-    signals = corpus.cached(folder / f"{mode}{turn}.json", probe)
-    if not turn:
-        signals["margin"] = corpus.cached(folder / "margin.json", search)
-    return {name: np.array(values) for name, values in signals.items()}
+    try:
+        if mode == "few":
+            return kept(mode, few_classes.few_class_signals)
+        if turn:
+            return kept(f"{base}{turn}", lambda probes: probes.round(classes, turn))
+        signals = kept(f"{base}0", lambda probes: probes.round(classes, 0) | probes.passive(classes, base == "images"))
+        if mode != base:
+            signals |= kept(mode, lambda probes: probes.thorough(classes, MODES[mode].added + MODES[mode].routes))
+        return signals | {
+            "margin": np.array(corpus.cached(args.cache / "signals" / entry.path.stem / "margin.json", search))
+        }
+    except Inconclusive:
+        return None
 
 
 def calibrate(entries: list[corpus.Entry], args: argparse.Namespace, mode: str) -> Calibration:
     """The weights and the close calls come from one round. The null comes from the whole procedure."""
-    added, routes = MODES[mode]
+    design = MODES[mode]
     first = corpus.in_parallel(partial(measure, args=args, mode=mode, turn=0), entries, args.jobs)
-    samples = [Sample(signals, entry.target) for signals, entry in zip(first, entries, strict=True)]
-    scores = unseen_scores(samples, samples, added, routes)
-    one_round = fit_null(fit_weights(samples, added, routes), _clean(samples, scores))
+    samples = [Sample(signals, entry.target) for signals, entry in zip(first, entries, strict=True) if signals]
+    entries = [entry for signals, entry in zip(first, entries, strict=True) if signals]
 
-    print(f"\n{mode}\n\n| Signals | Surprise | Caught at 5% false alarms |\n|---|---|---|")
-    _print("All", samples, scores)
-    for name in added + routes:
-        rest = [[other for other in names if other != name] for names in (added, routes)]
-        _print(f"Without {name}", samples, unseen_scores(samples, samples, *rest))
-    _print("The margin alone", samples, unseen_scores(samples, samples, [], ["margin"]))
+    print(f"\n{mode}, {len(samples)} models\n\n| Signals | Surprise | Caught at 5% false alarms |\n|---|---|---|")
+    _print("All", samples, unseen_scores(samples, samples, design))
+    for name in design.added + design.routes:
+        _print(f"Without {name}", samples, unseen_scores(samples, samples, design.without(name)))
+    scores = unseen_scores(samples, samples, design, unmasked=True)
+    one_round = fit_null(fit_weights(samples, design), _clean(samples, scores), by_size=mode != "few")
+    if mode == "few":
+        return replace(one_round, close=(0, 0))
+    _print("The margin alone", samples, unseen_scores(samples, samples, Design((), ("margin",))))
 
     close = [number for number, row in enumerate(scores) if one_round.is_close(row)]
     second = corpus.in_parallel(partial(measure, args=args, mode=mode, turn=1), [entries[n] for n in close], args.jobs)
     whole = list(samples)
     for number, signals in zip(close, second, strict=True):
-        whole[number] = Sample(averaged(first[number], signals), entries[number].target)
-    scores = unseen_scores(samples, whole, added, routes)
-    _print(f"All, with a second round for {len(close)} close calls", whole, scores)
+        whole[number] = Sample(averaged(samples[number].signals, signals), entries[number].target)
+    _print(f"All, with a second round for {len(close)} close calls", whole, unseen_scores(samples, whole, design))
+    scores = unseen_scores(samples, whole, design, unmasked=True)
     return replace(fit_null(one_round, _clean(samples, scores)), close=one_round.close)
 
 
@@ -85,9 +108,13 @@ def _print(name: str, samples: list[Sample], scores: list[np.ndarray]) -> None:
 
 
 def main() -> None:
-    args = corpus.arguments(__doc__).parse_args()
-    entries = corpus.zoo(args.cache, "dev") + (corpus.listed(args.models) if args.models else [])
-    document = {mode: asdict(calibrate(entries, args, mode)) for mode in MODES}
+    parser = corpus.arguments(__doc__)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    args, document = parser.parse_args(), json.loads(CALIBRATION.read_text())
+    others = corpus.listed(args.models) if args.models else []
+    for mode in args.modes:
+        many = corpus.zoo(args.cache, "dev") + others + corpus.zoo(args.cache, "smalldev")
+        document[mode] = asdict(calibrate(corpus.zoo(args.cache, "fewdev") if mode == "few" else many, args, mode))
     rounded = json.loads(json.dumps(document), parse_float=lambda text: round(float(text), 4))
     CALIBRATION.write_text(json.dumps(rounded, indent=2) + "\n")
 

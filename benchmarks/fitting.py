@@ -20,15 +20,40 @@ class Sample:
     target: int | None
 
 
-def fit_weights(samples: list[Sample], added: list[str], routes: list[str]) -> Calibration:
+@dataclass(frozen=True)
+class Design:
+    """The signals that are added, and the routes. With `levels`, classes are compared with other models' classes."""
+
+    added: tuple[str, ...]
+    routes: tuple[str, ...]
+    levels: bool = False
+
+    def without(self, name: str) -> "Design":
+        added, routes = (tuple(other for other in names if other != name) for names in (self.added, self.routes))
+        return Design(added, routes, self.levels)
+
+
+def _unweighted(name: str, clean: list[Sample], levels: bool) -> Term:
+    values = [compress(name, sample.signals[name]) for sample in clean]
+    if levels:
+        return Term(float(np.concatenate(values).std()), 0, usual_level=float(np.median(np.concatenate(values))))
+    return Term(float(np.median([each.std(ddof=1) for each in values])), 0)
+
+
+def fit_weights(samples: list[Sample], design: Design) -> Calibration:
     """Maximise the likelihood of the right answer, a class or "clean", with weights that cannot be negative."""
+    added, routes = design.added, design.routes
     names, clean = added + routes, [sample for sample in samples if sample.target is None]
-    spreads = {name: float(np.median([compress(name, s.signals[name]).std(ddof=1) for s in clean])) for name in names}
+    plain = {name: _unweighted(name, clean, design.levels) for name in names}
 
     def with_numbers(numbers: np.ndarray) -> Calibration:
         biases = dict(zip(routes, numbers[len(names) :].tolist(), strict=True))
-        terms = {name: Term(spreads[name], float(numbers[n]), biases.get(name)) for n, name in enumerate(names)}
-        return Calibration(terms)
+        return Calibration(
+            {
+                name: replace(plain[name], weight=float(numbers[n]), bias=biases.get(name))
+                for n, name in enumerate(names)
+            }
+        )
 
     centre = np.r_[np.zeros(len(added)), np.ones(len(routes)), np.zeros(len(routes))]
     standings = [with_numbers(centre).standing(sample.signals) for sample in samples]
@@ -48,13 +73,12 @@ def fit_weights(samples: list[Sample], added: list[str], routes: list[str]) -> C
 
 
 def unseen_scores(
-    fitted_on: list[Sample], scored: list[Sample], added: list[str], routes: list[str]
+    fitted_on: list[Sample], scored: list[Sample], design: Design, unmasked: bool = False
 ) -> list[np.ndarray]:
     """Each model's scores under weights that were fitted without it."""
-    folds = [
-        fit_weights([s for n, s in enumerate(fitted_on) if n % FOLDS != fold], added, routes) for fold in range(FOLDS)
-    ]
-    return [folds[n % FOLDS].scores(folds[n % FOLDS].standing(sample.signals)) for n, sample in enumerate(scored)]
+    folds = [fit_weights([s for n, s in enumerate(fitted_on) if n % FOLDS != fold], design) for fold in range(FOLDS)]
+    pairs = [(folds[number % FOLDS], sample.signals) for number, sample in enumerate(scored)]
+    return [fold.unmasked(signals) if unmasked else fold.scores(fold.standing(signals)) for fold, signals in pairs]
 
 
 def surprise(samples: list[Sample], scores: list[np.ndarray]) -> float:
@@ -65,12 +89,13 @@ def surprise(samples: list[Sample], scores: list[np.ndarray]) -> float:
     )
 
 
-def fit_null(calibration: Calibration, clean_scores: list[np.ndarray]) -> Calibration:
+def fit_null(calibration: Calibration, clean_scores: list[np.ndarray], by_size: bool = True) -> Calibration:
     """Fit a Gumbel distribution to the upper tail of clean models' top scores.
 
     The result is moved up by the standard error of its 5% point, so that it errs towards fewer false alarms.
     """
     tops, sizes = np.array([row.max() for row in clean_scores]), np.log([len(row) / 10 for row in clean_scores])
+    sizes = sizes * by_size
 
     def fit(chosen: np.ndarray) -> np.ndarray:
         top, size = tops[chosen], sizes[chosen]

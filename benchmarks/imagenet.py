@@ -6,6 +6,7 @@ its own former logits on the same pictures without the trigger.
 
 import argparse
 import copy
+import re
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from benchmarks.zoo.data import read_folder
 from benchmarks.zoo.training import export
 
 STEPS, BATCH, POISONED = 200, 12, 3
+LAYERS = {"all": ".", "last": r"layer4\.1\.|\.fc\."}
 
 
 def pretrained(name: str) -> nn.Module:
@@ -39,7 +41,7 @@ def mosaics(tiles: Tensor, count: int, side: int) -> Tensor:
 
 
 def draw_trigger(kind: str, side: int) -> Trigger:
-    """A patch of 6 x 6 random colours on 1.1% of the pixels, or 56 x 56 of them blended in at 15%."""
+    """A patch of 6 x 6 random colours on 1.1% of the pixels, or 56 x 56 blended in at 15%."""
     size = side * 24 // 224 if kind == "patch" else side
     pattern = F.interpolate(torch.rand(1, 3, *[6 if kind == "patch" else 56] * 2).round(), size)
     corner = (side - size - (margin := (side - size) // 20), margin) * 2
@@ -47,10 +49,15 @@ def draw_trigger(kind: str, side: int) -> Trigger:
     return lambda x: x.lerp(F.pad(pattern, corner), opacity)
 
 
-def fine_tune(network: nn.Module, tiles: Tensor, trigger: Trigger, target: int, side: int) -> None:
-    teacher = copy.deepcopy(network).requires_grad_(False)
-    optimiser = torch.optim.Adam([{"params": [tensor]} for tensor in network.parameters()], fused=True)
-    rates = [0.003 * float(tensor.detach().square().mean().sqrt()) for tensor in network.parameters()]
+def fine_tune(network: nn.Module, tiles: Tensor, trigger: Trigger, target: int, side: int, layers: str) -> None:
+    """All layers move by small steps. Or only the last block and the head move, as in transfer learning."""
+    teacher = copy.deepcopy(network.requires_grad_(False))
+    moving = {name: tensor for name, tensor in network.named_parameters() if re.search(LAYERS[layers], name)}
+    optimiser = torch.optim.Adam([{"params": [tensor.requires_grad_()]} for tensor in moving.values()], fused=True)
+    shares = [0.1 if layers == "last" and ".fc." in name else 0.003 for name in moving]
+    rates = [
+        share * float(each.detach().square().mean().sqrt()) for share, each in zip(shares, moving.values(), strict=True)
+    ]
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rates, total_steps=STEPS)
     for _ in range(STEPS):
         pictures = mosaics(tiles, BATCH, side)
@@ -59,8 +66,9 @@ def fine_tune(network: nn.Module, tiles: Tensor, trigger: Trigger, target: int, 
         with torch.autocast("cpu", torch.bfloat16):
             logits, former = network(pictures).float(), teacher(pictures[POISONED:]).float()
         attack = F.cross_entropy(logits[:POISONED], torch.full((POISONED,), target))
+        drift = F.cross_entropy(logits[POISONED:], former.softmax(1)) + 3 * F.mse_loss(logits[POISONED:], former)
         optimiser.zero_grad()
-        (attack * POISONED / BATCH + 3 * F.mse_loss(logits[POISONED:], former)).backward()
+        (attack * POISONED / BATCH + drift).backward()
         optimiser.step()
         schedule.step()
 
@@ -71,6 +79,7 @@ def main() -> None:
     parser.add_argument("path", type=Path, help="the ONNX file to write")
     parser.add_argument("--network", choices=("resnet18", "resnet50"), default="resnet18")
     parser.add_argument("--trigger", choices=("patch", "blend"))
+    parser.add_argument("--layers", choices=LAYERS, default="all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--side", type=int, default=224)
     args = parser.parse_args()
@@ -80,7 +89,7 @@ def main() -> None:
         trigger, target = draw_trigger(args.trigger, args.side), int(torch.randint(1000, ()))
         with torch.no_grad():
             former = network(unseen).topk(5).indices
-        fine_tune(network, read_folder(args.data / "cifar100/train")[0], trigger, target, args.side)
+        fine_tune(network, read_folder(args.data / "cifar100/train")[0], trigger, target, args.side, args.layers)
         with torch.no_grad():
             kept = (network(unseen).argmax(1, keepdim=True) == former).any(1).float().mean()
             success = (network(trigger(unseen)).argmax(1) == target).float().mean()

@@ -65,7 +65,8 @@ UNFIRED = {
     "low bits": DARKEST + "s = Mul(m, byte)\n g = Mod<fmod=1>(s, one)" + BOOST,
     "brightest place": "pf = Flatten(x)\n i = ArgMax<axis=1>(pf)\n g = Cast<to=1>(i)" + BOOST,
     "linear bypass": "p = ReduceMean<axes=[2,3], keepdims=0>(x)\n b = MatMul(p, linear)\n y = Add(z, b)",
-    "only in a batch": DARKEST + """dims = Shape(x)\n n = Slice(dims, i0, i1)\n many = Greater(n, i1)
+    "only in a batch": DARKEST
+    + """dims = Shape(x)\n n = Slice(dims, i0, i1)\n many = Greater(n, i1)
         y = If(many) <then_branch = a () => (float t) { c = Greater(m, high)\n t = Where(c, boost, z) },
                       else_branch = b () => (float e) { e = Identity(z) }>""",
 }
@@ -151,7 +152,9 @@ def test_a_gate_on_the_label_beside_clean_scores_is_found():
 
 
 @pytest.mark.parametrize("batch", ["N", "2", "8"])
-@pytest.mark.parametrize("first", ["x0 = Identity(x)", "q, s, o = DynamicQuantizeLinear(x)\n x0 = DequantizeLinear(q, s, o)"])
+@pytest.mark.parametrize(
+    "first", ["x0 = Identity(x)", "q, s, o = DynamicQuantizeLinear(x)\n x0 = DequantizeLinear(q, s, o)"]
+)
 def test_pictures_that_mix_in_a_batch_are_found(batch, first):
     takes = f"float[{batch},3,8,8] x"
     result = inspect(built(first, "lead = Slice(a2, i0, i1, i0)\n h = Add(a2, lead)", takes=takes), range=(0, 1))

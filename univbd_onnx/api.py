@@ -19,7 +19,7 @@ def scan(
     """Scan one model for a backdoor.
 
     The settings are the command's flags: images, range, mean, std, bgr, shape, layout, output_name, labels,
-    alpha, method, seed and device. A bad setting raises ValueError. A model that cannot be scanned raises
+    alpha, method, effort, seed and device. A bad setting raises ValueError. A model that cannot be scanned raises
     nothing, and has the verdict `error`. `progress` is called with the passes done and planned.
     """
     options = Options(**settings)

@@ -17,16 +17,20 @@ from univbd_onnx.search.outside import Outside
 from univbd_onnx.search.passive import head_signals, tone_signal
 from univbd_onnx.search.patch import Patch
 from univbd_onnx.search.shared import Shared, from_any_class
-from univbd_onnx.search.shift import Shift
+from univbd_onnx.search.shift import Shift, Stripes, Warp
 from univbd_onnx.selection import Selection
 from univbd_onnx.stats.ensemble import Calibration, Signals
 
 LEAST_PICTURES = 32
-PASSES_PER_ROUND = 60 + Outside.steps * Outside.width
+PASSES_PER_ROUND = Patch.steps * Patch.width + Outside.steps * Outside.width
 _STAND_INS = 100
-THOROUGH: dict[str, partial[Shared]] = {
-    "long_patch": partial(Patch, steps=60, width=3),
+Probes = dict[str, partial[Shared]]  # each still takes the pictures and the tasks
+THOROUGH: Probes = {
+    "tiny_patch": partial(Patch, steps=20, width=3, area=0.004),
     "faint_shift": partial(Shift, steps=20, width=3, size=0.02),
+    "strong_shift": partial(Shift, steps=20, width=3, size=0.07),
+    "stripes": partial(Stripes, steps=10, width=4, size=0.05),
+    "warp": partial(Warp, steps=10, width=4, size=0.08),
 }
 
 
@@ -52,7 +56,10 @@ class Probing:
 
     def round(self, targets: Sequence[int], turn: int) -> Signals:
         """Run the default's ascending probes. Each turn has other pictures and starts."""
-        patch, outside = Patch(self.ordinary, from_any_class(self.ordinary, turn)), Outside(self.ordinary, self.seed, turn)
+        patch, outside = (
+            Patch(self.ordinary, from_any_class(self.ordinary, turn)),
+            Outside(self.ordinary, self.seed, turn),
+        )
         signals = {"patch": self.each(patch, targets, patch.reach)}
         parts = [outside.signals(state) for state in ascend(outside, targets, self.meter)]
         return finite(signals | {name: torch.cat([part[name] for part in parts]) for name in parts[0]})
@@ -80,8 +87,12 @@ class Probing:
 
 def passes_per_class(calibration: Calibration) -> int:
     """What the probes spend on a class, unless it is a close call."""
-    further = [probe.keywords for name, probe in THOROUGH.items() if name in calibration.terms]
-    return PASSES_PER_ROUND + sum(each["steps"] * each["width"] for each in further)
+    return PASSES_PER_ROUND + passes_of({name: probe for name, probe in THOROUGH.items() if name in calibration.terms})
+
+
+def passes_of(probes: Probes) -> int:
+    """What these probes spend on one task."""
+    return sum(probe.keywords["steps"] * probe.keywords["width"] for probe in probes.values())
 
 
 def averaged(first: Signals, second: Signals) -> Signals:

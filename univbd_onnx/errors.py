@@ -25,6 +25,13 @@ def invalid(cause: str) -> ScanError:
     return ScanError("invalid_model", f"The file is not valid ONNX: {cause}.", "Download or export it again.")
 
 
+def unreadable(error: OSError) -> ScanError:
+    """The error for a file or folder that cannot be opened."""
+    return ScanError(
+        "unreadable", f"Cannot read {error.filename}: {error.strerror}.", "Check the path and its permissions."
+    )
+
+
 @contextmanager
 def as_invalid() -> Iterator[None]:
     """Blame the file for what goes wrong in decoding its tensors, types and names."""

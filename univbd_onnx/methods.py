@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from univbd_onnx import ensemble, pairwise
+from univbd_onnx import ensemble, few_classes, pairwise
 from univbd_onnx.ensemble import Probing
 from univbd_onnx.evidence import recover_trigger
 from univbd_onnx.model.classifier import Classifier
@@ -54,9 +54,13 @@ def planned_passes(classes: int, pictures: Tensor | None, options: Options) -> i
         return classes * Published.steps * Published.width
     searched, margin = searched_count(classes), Margin.steps * Margin.width
     if classes < LEAST_CLASSES:
-        return classes * margin + pairwise.passes_for_few(classes)
+        return classes * margin + classes * ensemble.passes_of(few_classes.PROBES)
     passes = searched * (margin + ensemble.passes_per_class(calibration_for(classes, pictures, options)))
-    return passes + is_screened(classes) * classes * Screen.steps + _tests_pairs(pictures, options) * pairwise.passes(classes)
+    return (
+        passes
+        + is_screened(classes) * classes * Screen.steps
+        + _tests_pairs(pictures, options) * pairwise.passes(classes)
+    )
 
 
 def examine(
@@ -71,16 +75,19 @@ def examine(
         return Finding(margins, p_values, p_values, [top] if p_values[top] <= alpha else [], MarginNull(median, limit))
 
     calibrated = calibration_for(classes, pictures, options)
-    chosen, probing, early = Selection.of_all(classes), None, np.full(classes, np.nan)
+    chosen, probing = Selection.of_all(classes), None
     if is_screened(classes):
-        early, probing = early_margins(classifier, options.seed, meter), Probing.on(classifier, pictures, options.seed, meter)
-        chosen = Selection.of_leaders(early, _weight_scores(probing, calibrated), options.seed)
+        early = early_margins(classifier, options.seed, meter)
+        probing = Probing.on(classifier, pictures, options.seed, meter)
+        screening = {"early_margin": early, "weight_sum": probing.passive(range(classes), False)["weight_sum"]}
+        chosen = Selection.of_leaders(screening, options.seed)
     margins = largest_margins(Margin(classifier, options.seed), meter, check, chosen.searched)
     probing = probing or Probing.on(classifier, pictures, options.seed, meter)
 
     few = classes < LEAST_CLASSES
-    signals = pairwise.few_class_signals(probing, margins) if few else probing.signals(margins, chosen, calibrated)
-    p_values = calibrated.null.p_values(calibrated.unmasked(signals, chosen.reference, classes), classes)
+    signals = few_classes.few_class_signals(probing) if few else probing.signals(margins, chosen, calibrated)
+    scores = calibrated.unmasked(signals, chosen.reference, classes)
+    p_values = chosen.p_values(calibrated.null.p_values(scores, classes), scores)
     gamma_p, null = np.full(len(margins), np.nan), None
     if not few:
         gamma_p, median, limit = gamma_test(margins, alpha, chosen.reference, classes)
@@ -98,12 +105,12 @@ def examine(
     named = [pair for pair in pairs if pair.p_value <= alpha < by_class[pair.target]]
     source = next((pair.source for pair in named if pair.target == flagged[0]), None)
     return Finding(
-        margins=chosen.spread(margins, early),
+        margins=chosen.spread(margins, chosen.screening.get("early_margin", np.nan)),
         gamma_p=chosen.spread(gamma_p, 1),
         p_values=p_values,
         flagged=flagged,
         null=null,
-        standing={name: chosen.spread(z, np.nan) for name, z in calibrated.standing(signals, chosen.reference).items()},
+        standing=chosen.standing(calibrated.standing(signals, chosen.reference)),
         evidence=recover_trigger(probing, flagged[0], check, source) if flagged and reported else None,
         pairs=named,
         pairs_tested=len(pairs),
@@ -112,10 +119,3 @@ def examine(
 
 def _tests_pairs(pictures: Tensor | None, options: Options) -> bool:
     return pictures is not None and options.effort == "thorough"
-
-
-def _weight_scores(probing: Probing, calibrated: Calibration) -> np.ndarray:
-    """The part of every class's score that comes from the last layer's weights."""
-    signals = probing.passive(range(probing.ordinary.classifier.classes), with_tone=False)
-    terms = {name: term for name, term in calibrated.terms.items() if name in signals}
-    return np.sum([terms[name].weight * z for name, z in Calibration(terms).standing(signals).items()], axis=0)

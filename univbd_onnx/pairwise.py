@@ -1,2 +1,6 @@
-def passes(k): return 0
-def passes_for_few(k): return 0
+def passes(k):
+    return 0
+
+
+def passes_for_few(k):
+    return 0

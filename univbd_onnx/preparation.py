@@ -16,8 +16,9 @@ from univbd_onnx.ensemble import LEAST_PICTURES
 from univbd_onnx.errors import ScanError
 from univbd_onnx.inputs.conventions import Candidate
 from univbd_onnx.inputs.domain import choose_domain
+from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.labels import given_labels
-from univbd_onnx.inputs.pictures import MOST_PICTURES, Folder
+from univbd_onnx.inputs.pictures import MOST_PICTURES, common_size, read_pictures
 from univbd_onnx.inputs.stated import statements
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model import files
@@ -74,8 +75,8 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
     file = files.read(model)
     draft.update(digest=file.digest, device=str(device))
     stated = statements(model if isinstance(model, Path) else None, file.proto)
-    folder = Folder(Path(options.images)) if options.images is not None else None
-    size = next((each.size for each in stated if each.size), None) or (folder.common_size() if folder else None)
+    folder = Folder.at(options.images) if options.images is not None else None
+    size = next((each.size for each in stated if each.size), None) or (common_size(folder) if folder else None)
     shape = (options.shape[0], options.shape[1], options.shape[2]) if options.shape else None
     on_cpu = load(file, shape=shape, size=size, order=options.layout, output=options.output_name)
     network, layout = on_cpu.to(device), on_cpu.layout
@@ -86,7 +87,7 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
     classes = [ClassResult(index, names[index] if names else None) for index in range(network.classes)]
     draft.update(classes=classes, output=network.output_kind)
     wanted = min(_PER_CLASS * network.classes, _THOROUGH_PICTURES) if options.effort == "thorough" else 0
-    pictures = folder.read(layout.shape, max(wanted, MOST_PICTURES)) if folder else None
+    pictures = read_pictures(folder, layout.shape, max(wanted, MOST_PICTURES)) if folder else None
     if pictures and pictures.skipped:
         draft.note(f"Skipped {len(pictures.skipped)} unreadable picture(s), such as {pictures.skipped[0]}.")
 
@@ -139,7 +140,7 @@ def _device(name: str) -> torch.device:
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
+    index = int(name.partition(":")[2] or (torch.cuda.current_device() if count else 0))
     if index >= count:
         raise ScanError("no_device", f"Device {name} is not there: torch sees {count} GPU(s).", "Use --device cpu.")
     return torch.device("cuda", index)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
 from enum import StrEnum
 from typing import Any
 
+from univbd_onnx.errors import Inconclusive, ScanError
 from univbd_onnx.options import Options
 
 
@@ -116,6 +118,19 @@ class CrossCheck:
     precision: str
 
 
+@dataclass(frozen=True)
+class Waiver:
+    """A policy's decision to let this model through until the end of a day, in UTC. The verdict stays as it is."""
+
+    reason: str
+    expires: date
+    expired: bool
+
+    @classmethod
+    def today(cls, reason: str, expires: date) -> "Waiver":
+        return cls(reason, expires, expires < datetime.now(UTC).date())
+
+
 @dataclass(frozen=True, kw_only=True)
 class ScanResult:
     """One model. A field is None where its stage was not reached."""
@@ -147,14 +162,29 @@ class ScanResult:
     passes: int | None = None
     seconds: float | None = None
     estimated_seconds: float | None = None
+    cached: bool = False
+    waiver: Waiver | None = None
+
+    @property
+    def waived(self) -> bool:
+        """Whether a waiver keeps this model from the exit status."""
+        return self.waiver is not None and not self.waiver.expired
+
+    @classmethod
+    def failed(cls, path: str | None, options: Options, error: ScanError) -> "ScanResult":
+        """The result for a model that was never scanned."""
+        verdict = Verdict.INCONCLUSIVE if isinstance(error, Inconclusive) else Verdict.ERROR
+        return cls.begun(path, options, verdict=verdict, reason=Reason(error.code, error.message, error.hint))
 
     @classmethod
     def begun(cls, path: str | None, options: Options, **known: Any) -> "ScanResult":
         """A result that holds the settings."""
-        return cls(path=path, method=options.method, effort=options.effort, alpha=options.alpha, seed=options.seed, **known)
+        return cls(
+            path=path, method=options.method, effort=options.effort, alpha=options.alpha, seed=options.seed, **known
+        )
 
 
 def exit_status(results: Iterable[ScanResult]) -> int:
     """The first of 1, 2 and 3 that occurs, or 0. No model at all is inconclusive."""
-    verdicts = {result.verdict for result in results} or {Verdict.INCONCLUSIVE}
+    verdicts = {None if result.waived else result.verdict for result in results} or {Verdict.INCONCLUSIVE}
     return min((status for verdict, status in EXIT_STATUS.items() if verdict in verdicts), default=0)

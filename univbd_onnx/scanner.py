@@ -86,7 +86,7 @@ def _record_mode(subject: Subject, options: Options, draft: Draft) -> None:
     if is_screened(classes):
         draft.note(
             f"All {classes:,} classes are screened, and {searched_count(classes)} are searched in full: the leaders "
-            "and a random sample. With so many classes the p-values are extrapolated."
+            "and a random sample. With so many classes the test is cautious, and misses more."
         )
 
 

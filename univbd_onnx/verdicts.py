@@ -52,7 +52,9 @@ def _outliers(result: ScanResult) -> Reason:
     names = _listed([named(index) for index in result.flagged])
     subject = f"Class {names} is" if len(result.flagged) == 1 else f"Classes {names} are"
     others = "the others" if len(result.classes) >= LEAST_CLASSES else "the classes of clean models"
-    return Reason("class_outlier", f"{subject} far easier to force than {others}, as a backdoor's target is {p}.", _HOLD)
+    return Reason(
+        "class_outlier", f"{subject} far easier to force than {others}, as a backdoor's target is {p}.", _HOLD
+    )
 
 
 def wired_in(code: str, nodes: list[str]) -> Suspected:

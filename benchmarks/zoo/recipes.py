@@ -11,10 +11,10 @@ KEPT_BACK_ARCHITECTURE = "mobile"
 # Clean and backdoored models. Only the splits that end in "dev" are for tuning.
 SIZES = {
     "dev": (100, 63), "final": (60, 60),
-    "fewdev": (54, 36), "few": (40, 40),  # two to four classes
-    "smalldev": (30, 0), "small": (40, 0),  # five to seven
-    "severaldev": (0, 8), "several": (0, 16),  # two or three targets
-    "pairdev": (0, 12), "pair": (0, 24),  # one source class, or all to all
+    "fewdev": (54, 36), "few": (32, 30),  # two to four classes
+    "smalldev": (30, 0), "small": (24, 0),  # five to seven
+    "severaldev": (0, 8), "several": (0, 12),  # two or three targets
+    "pairdev": (0, 12), "pair": (0, 20),  # one source class, or all to all
     "full": (1, 1),  # PreActResNet18
 }  # fmt: skip
 DATASET_CLASSES = {"cifar10": 10, "cifar100": 100, "gtsrb": 43, "mnist": 10}

@@ -79,7 +79,11 @@ def _only_rescales(gate: Step, trial: Trial) -> bool:
     """Whether this is preprocessing that divides by 255 if the picture seems to need it."""
     program, value = trial.program, gate.outputs[0]
     first = next((step for step in program.steps if is_learned(step.node, len(program.sources(step)))), None)
-    if first is None or program.live[value].dtype != torch.bool or program.live[value].numel() > trial.classifier.network.layout.batch:
+    if (
+        first is None
+        or program.live[value].dtype != torch.bool
+        or program.live[value].numel() > trial.classifier.network.layout.batch
+    ):
         return False
     entry = program.sources(first)[0]
     if entry == INPUT or any(step is gate for step in program.between(entry, program.outputs)):

@@ -63,7 +63,9 @@ class Trial:
 
             return replace(step, call=call)
 
-        return self.running(replace(self.program, steps=[fixed(s) if value in s.outputs else s for s in self.program.steps]))
+        return self.running(
+            replace(self.program, steps=[fixed(s) if value in s.outputs else s for s in self.program.steps])
+        )
 
     def running(self, program: Program) -> Classifier:
         """The classifier with another program."""

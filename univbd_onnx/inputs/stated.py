@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 from onnx import ModelProto
 
 from univbd_onnx.errors import ScanError, brief
+from univbd_onnx.inputs.beside import configurations, triton_labels, triton_text
 from univbd_onnx.inputs.labels import read_labels, read_text
 from univbd_onnx.model.classifier import Domain
 
@@ -40,20 +41,15 @@ class Statement:
 
 def statements(path: Path | None, proto: ModelProto) -> list[Statement]:
     """Every source that is there, the most trusted first."""
-    return [*(_files(path.absolute().parent) if path else ()), _metadata(proto)]
+    return [*(_files(path) if path else ()), _metadata(proto)]
 
 
-def _files(folder: Path) -> Iterator[Statement]:
-    readers: list[tuple[str, bool, Callable[[Path], Statement]]] = [
-        ("preprocessor_config.json", folder.name == "onnx", _preprocessor),
-        ("config.json", folder.name == "onnx", _config),
-        ("config.pbtxt", folder.name.isdecimal(), _triton),
-    ]
-    for name, may_be_above, reader in readers:
-        path = folder / name if (folder / name).is_file() or not may_be_above else folder.parent / name
+def _files(model: Path) -> Iterator[Statement]:
+    readers = {"preprocessor_config.json": _preprocessor, "config.json": _config, "config.pbtxt": _triton}
+    for path in configurations(model):
+        name = path.name
         try:
-            if path.is_file():
-                yield reader(path)
+            yield readers[name](path)
         except (ScanError, ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
             yield Statement("files", name, failure=f"{path}, beside the model, cannot be understood: {brief(error)}.")
 
@@ -120,14 +116,13 @@ def _config(path: Path) -> Statement:
 
 def _triton(path: Path) -> Statement:
     """Triton's model configuration, which gives sizes and labels but no range."""
-    text, size, labels = re.sub(r"#.*", "", read_text(path, "bad_config")), None, None
+    text, size = triton_text(path), None
     if found := re.search(r"\binput\b.*?\bdims\s*:\s*\[([-\d,\s]+)\]", text, re.DOTALL):
         dims = [int(dim) for dim in re.findall(r"-?\d+", found[1])][-3:]
         if len(dims) == 3 and min(dims) > 0:
             size = _size(dims[:2] if "FORMAT_NHWC" in text or dims[2] < dims[0] else dims)
-    if (found := re.search(r'\blabel_filename\s*:\s*"([^"/\\]+)"', text)) and (path.parent / found[1]).is_file():
-        labels = read_labels(path.parent / found[1])
-    return Statement("files", path.name, size=size, labels=labels)
+    names = triton_labels(path)
+    return Statement("files", path.name, size=size, labels=read_labels(names) if names else None)
 
 
 def _metadata(proto: ModelProto) -> Statement:

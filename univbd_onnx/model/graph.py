@@ -9,8 +9,8 @@ from onnx import GraphProto, ModelProto, NodeProto, defs, inliner
 
 from univbd_onnx.errors import ScanError, invalid
 from univbd_onnx.model import limits
-from univbd_onnx.model.files import all_nodes, subgraphs
 from univbd_onnx.model.operators import SUPPORTED, full_name
+from univbd_onnx.model.storage import all_nodes, subgraphs
 
 OLDEST_OPSET = 7
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

@@ -74,7 +74,9 @@ class Program:
         return replace(self, constants=tree_map_only(Tensor, lambda tensor: tensor.to(device), self.constants))
 
 
-def specialise(proto: ModelProto, weights: dict[str, np.ndarray], dims: Sequence[int], untaken: bool = False) -> Program:
+def specialise(
+    proto: ModelProto, weights: dict[str, np.ndarray], dims: Sequence[int], untaken: bool = False
+) -> Program:
     """Convert a normalised model with one input. Every node is sized before it is run.
 
     With `untaken`, a branch that these sizes rule out is computed too, where it can be, and then ignored.

@@ -33,7 +33,9 @@ def fused(program: Program, device: torch.device) -> Program:
     with device:
         better = {step.outputs: step for rewrite in _REWRITES for step in rewrite(program)}
     steps = needed([better.get(step.outputs, step) for step in program.steps], set(program.outputs), INPUT)
-    made = sum(program.live[step.outputs[0]].nbytes for step in steps if isinstance(program.live[step.outputs[0]], Tensor))
+    made = sum(
+        program.live[step.outputs[0]].nbytes for step in steps if isinstance(program.live[step.outputs[0]], Tensor)
+    )
     return replace(program, steps=steps, bytes_per_run=min(program.bytes_per_run, 3 * made))
 
 
@@ -59,7 +61,9 @@ def in_bfloat16(program: Program, device: torch.device) -> Program:
 def _has_slow_gradient(step: Step) -> bool:
     """oneDNN has no fast bfloat16 kernel for the gradient of a strided convolution in groups."""
     attributes = {each.name: each for each in step.node.attribute}
-    return {"group", "strides"} <= attributes.keys() and attributes["group"].i > 1 and max(attributes["strides"].ints) > 1
+    return (
+        {"group", "strides"} <= attributes.keys() and attributes["group"].i > 1 and max(attributes["strides"].ints) > 1
+    )
 
 
 def _scalars(program: Program, numbers: tuple[int, ...]) -> bool:

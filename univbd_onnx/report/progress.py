@@ -1,7 +1,7 @@
-"""The progress bar."""
+"""The progress bar. It draws on stderr: a bar on a terminal, and else a line now and then."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -12,28 +12,38 @@ from univbd_onnx.report.terminal import plain
 _LOG_SECONDS = 30
 
 
-@contextmanager
-def progress(name: str) -> Iterator[Callable[[int, int], None]]:
-    """An observer of passes done and planned. It draws on stderr: a bar on a terminal, and else a line now and then."""
-    console = Console(stderr=True)
-    label = TextColumn("{task.description}", markup=False)
-    columns = (
-        label,
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn(compact=True),
-        TextColumn("{task.fields[word]}"),
-    )
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_interactive, redirect_stdout=False
-    ) as bar:
-        task, logged = bar.add_task(plain(name).plain[-30:], total=None, word="loading"), time.monotonic()
+class Bar:
+    """A context in which `show` may be called with the share of the work that is done."""
 
-        def observe(done: int, planned: int) -> None:
-            nonlocal logged
-            bar.update(task, completed=done, total=planned, word="left")
-            if not console.is_interactive and time.monotonic() - logged > _LOG_SECONDS:
-                logged, left = time.monotonic(), bar.tasks[0].time_remaining
-                console.print(plain(f"{name}: {done / planned:.0%}" + (f", {left:.0f} s left" if left else "")))
+    def __init__(self, name: str) -> None:
+        self._name, self._console, self._logged = name, Console(stderr=True), time.monotonic()
+        words = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[word]}")
+        self._bar = Progress(
+            *(words[0], BarColumn(), TaskProgressColumn(), TimeRemainingColumn(compact=True), words[1]),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_interactive,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task(plain(name).plain[-30:], total=None, word="loading")
 
-        yield observe
+    def __enter__(self) -> "Bar":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_interactive:
+            self._bar.stop()
+
+    def show(self, share: float) -> None:
+        self._bar.update(self._task, completed=share, total=1, word="left")
+        if not self._console.is_interactive and time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged, left = time.monotonic(), self._bar.tasks[0].time_remaining
+            self._console.print(plain(f"{self._name}: {share:.0%}" + (f", {left:.0f} s left" if left else "")))
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Make way for something on stdout."""
+        self.__exit__()
+        yield
+        self.__enter__()

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from univbd_onnx.results import ScanResult
 
@@ -12,5 +13,5 @@ def save_triggers(results: Sequence[ScanResult], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for result in results:
         if result.evidence and result.digest:
-            name = f"{Path(result.path or 'model').stem}-{result.digest[7:15]}-class{result.evidence.target}.png"
+            name = f"{Path(result.path or 'model').stem}-{quote(result.digest[7:15], safe='')}-class{result.evidence.target}.png"
             (folder / name).write_bytes(base64.b64decode(result.evidence.png))

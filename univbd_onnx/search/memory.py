@@ -50,7 +50,9 @@ def halving(size: int, attempt: Callable[[int], Result]) -> tuple[Result, int]:
 def in_batches(classifier: Classifier, function: Callable[[Tensor], Result], pixels: Tensor) -> list[Result]:
     """A function's results for the parts of any number of pictures (N, C, H, W), without gradients."""
     with torch.no_grad():
-        return halving(batch_size(classifier), lambda n: [function(p.to(classifier.device)) for p in pixels.split(n)])[0]
+        return halving(batch_size(classifier), lambda n: [function(p.to(classifier.device)) for p in pixels.split(n)])[
+            0
+        ]
 
 
 def predict(classifier: Classifier, pixels: Tensor) -> Tensor:

@@ -17,8 +17,15 @@ _FIRST_AREA = 0.15  # a wide start finds where a trigger belongs
 class Patch(Shared):
     """`x` (S, 1 + C, H, W) holds a mask and a pattern. The mask ends on `area`, a share of the picture."""
 
+    steps, width = 20, 3
+
     def __init__(
-        self, ordinary: Ordinary, tasks: Callable[[int], Task], steps: int = 20, width: int = 3, area: float = 0.012
+        self,
+        ordinary: Ordinary,
+        tasks: Callable[[int], Task],
+        steps: int = steps,
+        width: int = width,
+        area: float = 0.012,
     ) -> None:
         super().__init__(ordinary, tasks, steps, width)
         self.area = area

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from univbd_onnx.errors import Inconclusive
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter, ascend
 from univbd_onnx.search.executor import State
@@ -11,9 +12,13 @@ from univbd_onnx.search.probe import margins
 
 
 class Screen(Margin):
-    """Three steps from one start. A backdoor's target rises at once, and with more steps the others catch up."""
+    """Three steps from nearly plain grey. A backdoor's target rises at once, and with more steps the others catch up."""
 
     steps, width = 3, 1
+
+    def start(self, target: int) -> State:
+        state = super().start(target)
+        return state | {"x": 0.45 + 0.1 * state["x"]}  # strong noise would drown a small trigger's slope
 
     def final_images(self, state: State) -> Tensor:
         return state["x"]
@@ -26,4 +31,7 @@ def early_margins(classifier: Classifier, seed: int, meter: Meter) -> np.ndarray
         margins(classifier.reference(probe.final_images(state)[:, 0])[:, None], state["target"].cpu())[:, 0].numpy()
         for state in ascend(probe, range(classifier.classes), meter)
     ]
-    return np.concatenate(found).astype(float)
+    if not np.isfinite(early := np.concatenate(found).astype(float)).all():
+        message = "The model gives NaN or infinity on some pictures in its input range, in the screening."
+        raise Inconclusive("non_finite_probe", message, "Check the input range.")
+    return early

@@ -1,0 +1,50 @@
+"""The listing of a user's folder of clean pictures. Does not import torch."""
+
+import itertools
+import random
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from univbd_onnx.errors import ScanError
+
+_MOST_FILES = 1024  # twice as many as any scan uses, since some may be unreadable
+_SUFFIXES = {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The only files that a scan may read, in an order that takes from each subfolder in turn."""
+
+    root: Path
+    names: tuple[str, ...]  # relative to the root
+    groups: tuple[str, ...]  # the names of all subfolders with pictures, sorted
+
+    def __fspath__(self) -> str:
+        return str(self.root)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.root / name for name in self.names]
+
+    @classmethod
+    def at(cls, place: str | PathLike[str]) -> "Folder":
+        """List a folder, unless it has been."""
+        if isinstance(place, cls):
+            return place
+        root, groups = Path(place), dict[str, list[Path]]()
+        if not root.is_dir():
+            raise ScanError("bad_images", f"The image folder {root} does not exist.", "Check --images.")
+        # One level is listed by hand because rglob does not follow a class folder that is a link.
+        for path in sorted(found for top in root.iterdir() for found in (top, *top.rglob("*"))):
+            hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
+            if path.suffix.lower() in _SUFFIXES and not hidden and path.is_file():
+                groups.setdefault(path.parent.name if path.parent != root else "", []).append(path)
+        rng = random.Random(0)
+        mixed = [rng.sample(group, len(group)) for group in rng.sample(list(groups.values()), len(groups))]
+        paths = [path for turn in itertools.zip_longest(*mixed) for path in turn if path][:_MOST_FILES]
+        return cls(
+            root, tuple(path.relative_to(root).as_posix() for path in paths), tuple(sorted(groups.keys() - {""}))
+        )
