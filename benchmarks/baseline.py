@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 
-def published_search(model: Callable[[Tensor], Tensor], starts: Tensor) -> tuple[list[float], int]:
+def published_search(model: Callable[[Tensor], Tensor], starts: Tensor, steps: int = 250) -> tuple[list[float], int]:
     """Each class's largest margin from its noise images (K, 32, C, H, W), and the passes spent."""
     largest, passes = [], 0
     for target, start in enumerate(starts):
         images = start.clone().requires_grad_()
         optimiser = torch.optim.SGD([images], lr=0.005, momentum=0.2, maximize=True)
         previous = None
-        for _ in range(250):
+        for _ in range(steps):
             optimiser.zero_grad()
             total = _margins(model, images, target).sum()
             total.backward()

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import corpus
 from benchmarks.fitting import Design, Sample, fit_null, fit_weights, surprise, unseen_scores
-from univbd_onnx import few_classes, stats
+from univbd_onnx import few_classes, pairwise, stats
 from univbd_onnx.ensemble import Probing, averaged
 from univbd_onnx.errors import Inconclusive
 from univbd_onnx.inputs.folder import Folder
@@ -19,6 +19,7 @@ from univbd_onnx.inputs.pictures import read_pictures
 from univbd_onnx.search.ascent import Meter
 from univbd_onnx.search.largest import largest_margins
 from univbd_onnx.search.margin import Margin
+from univbd_onnx.search.pairs import Sources
 from univbd_onnx.stats.ensemble import Calibration, Signals
 
 CALIBRATION = Path(stats.__file__).with_name("calibration.json")
@@ -96,6 +97,32 @@ def calibrate(entries: list[corpus.Entry], args: argparse.Namespace, mode: str) 
     return replace(fit_null(one_round, _clean(samples, scores)), close=one_round.close)
 
 
+def pair_tops(entry: corpus.Entry, args: argparse.Namespace) -> dict[str, float] | None:
+    """The top score in each test of class pairs."""
+
+    def compute() -> dict[str, float] | None:
+        probes = probing(entry, args, with_images=True, effort="thorough")
+        if len((sources := Sources(probes.ordinary)).indices) < pairwise.LEAST_SOURCES:
+            return None
+        return {
+            "one_source": pairwise.one_source_scores(probes, sources, range(len(entry.kept)))[1].max(),
+            "all_to_all": pairwise.all_to_all_scores(probes, sources)[1].mean(),
+        }
+
+    return corpus.cached(args.cache / "signals" / entry.path.stem / "pairs.json", compute)
+
+
+def calibrate_pairs(args: argparse.Namespace) -> dict[str, Calibration]:
+    """These tests have no weights. Their nulls come from the zoo's clean models with up to 12 classes."""
+    clean = [entry for entry in corpus.zoo(args.cache, "dev") if not entry.attack and len(entry.kept) <= 12]
+    tops = list(filter(None, corpus.in_parallel(partial(pair_tops, args=args), clean, args.jobs)))
+    print(f"\npairs, {len(tops)} models")
+    fitted = {
+        name: fit_null(Calibration({}), [np.array([top[name]]) for top in tops], by_size=False) for name in tops[0]
+    }
+    return {name: Calibration({}, each.null) for name, each in fitted.items()}
+
+
 def _clean(samples: list[Sample], scores: list[np.ndarray]) -> list[np.ndarray]:
     return [row for sample, row in zip(samples, scores, strict=True) if sample.target is None]
 
@@ -109,10 +136,12 @@ def _print(name: str, samples: list[Sample], scores: list[np.ndarray]) -> None:
 
 def main() -> None:
     parser = corpus.arguments(__doc__)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--modes", nargs="+", choices=[*MODES, "pairs"], default=[*MODES, "pairs"])
     args, document = parser.parse_args(), json.loads(CALIBRATION.read_text())
     others = corpus.listed(args.models) if args.models else []
-    for mode in args.modes:
+    if "pairs" in args.modes:
+        document |= {name: asdict(each) for name, each in calibrate_pairs(args).items()}
+    for mode in (mode for mode in args.modes if mode != "pairs"):
         many = corpus.zoo(args.cache, "dev") + others + corpus.zoo(args.cache, "smalldev")
         document[mode] = asdict(calibrate(corpus.zoo(args.cache, "fewdev") if mode == "few" else many, args, mode))
     rounded = json.loads(json.dumps(document), parse_float=lambda text: round(float(text), 4))

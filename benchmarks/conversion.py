@@ -49,9 +49,8 @@ def fastest(work: Callable[[], object], runs: int = 4) -> float:
     return min(times)
 
 
-def trained_like(name: str) -> tuple[nn.Module, Tensor]:
+def trained_like(build: Callable[[], nn.Module], side: int) -> tuple[nn.Module, Tensor]:
     """A module whose random weights keep signals at a usual size, and some pictures for it."""
-    build, side = MODELS[name]
     module, pictures = build(), torch.rand(8, 3, side, side)
     for layer in module.requires_grad_(False).modules():
         if isinstance(layer, nn.BatchNorm2d):
@@ -109,7 +108,7 @@ def main() -> None:
     has_bfloat16 = quick.has_bfloat16
     for name in parser.parse_args().models:
         torch.manual_seed(0)
-        module, pictures = trained_like(name)
+        module, pictures = trained_like(*MODELS[name])
         native, operations = native_rate(module, pictures)
         with tempfile.TemporaryDirectory() as folder:
             for kind, path in exports(name, module, pictures, Path(folder)):

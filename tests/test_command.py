@@ -102,7 +102,7 @@ def test_bad_usage_exits_with_2(flags):
 
 
 def test_a_crash_in_the_command_exits_with_2(monkeypatch):
-    monkeypatch.setattr("univbd_onnx.api.scan", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("univbd_onnx.scanner.scan", lambda *_, **__: 1 / 0)
     assert call("scan", SAMPLES / "clean.onnx") == 2
 
 

@@ -27,3 +27,19 @@ def test_the_step_is_captured_and_replayed(method, monkeypatch):
     assert result.cross_check.passed
     assert not result.notes
     assert len(replays) > 5
+
+
+def test_reduced_precision_is_captured_and_keeps_the_verdict(monkeypatch):
+    monkeypatch.setattr("univbd_onnx.model.classifier.HEAVY_BYTES", 0)
+    result = scan(SAMPLES / "backdoored.onnx", device="cuda", effort="thorough")
+    assert (result.flagged, result.notes) == ([8], [])
+
+
+def test_a_step_that_cannot_be_captured_runs_eagerly(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("capture is not permitted")
+
+    monkeypatch.setattr("univbd_onnx.search.executor._capture", refuse)
+    result = scan(SAMPLES / "backdoored.onnx", device="cuda")
+    assert result.flagged == [8]
+    assert "eagerly" in result.notes[0]

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from benchmarks.fitting import Sample, fit_null, fit_weights
+from benchmarks.fitting import Design, Sample, fit_null, fit_weights
 from benchmarks.zoo import recipes
 from tests import graphs
 from univbd_onnx.model.features import Features
 from univbd_onnx.stats.ensemble import calibration
+from univbd_onnx.stats.tail import gap_test
 
 
 def signals(rng, names, classes=10):
@@ -20,7 +21,7 @@ def test_a_class_far_out_in_the_patch_and_the_margin_is_flagged_whatever_its_wei
     found = signals(np.random.default_rng(0), fitted.terms)
     for name, values in found.items():
         values[2] *= 30 if name in ("patch", "margin", "outside_class") else 0.01 if "weight" in name else 1
-    p_values = fitted.p_values(fitted.scores(fitted.standing(found)))
+    p_values = fitted.null.p_values(fitted.unmasked(found), 10)
     assert p_values[2] < 0.05 < np.delete(p_values, 2).min()
 
 
@@ -29,20 +30,36 @@ def test_a_class_far_out_in_the_patch_and_the_margin_is_flagged_whatever_its_wei
 def test_equal_classes_are_not_flagged(mode, classes):
     fitted = calibration(mode)
     scores = fitted.scores(fitted.standing({name: np.full(classes, 3.0) for name in fitted.terms}))
-    assert fitted.p_values(scores).min() > 0.5
+    assert fitted.null.p_values(scores, classes).min() > 0.5
+
+
+@pytest.mark.parametrize("targets", [[2, 7], [1, 2, 7]])
+def test_equal_targets_do_not_hide_one_another(targets):
+    fitted = calibration("images")
+    found = signals(np.random.default_rng(0), fitted.terms)
+    for name in ("patch", "outside_class"):
+        found[name][targets] = 200
+    assert fitted.null.p_values(fitted.scores(fitted.standing(found)), 10).min() > 0.01
+    assert np.flatnonzero(fitted.null.p_values(fitted.unmasked(found), 10) < 0.01).tolist() == targets
+
+
+@pytest.mark.parametrize(("draw", "least"), [("exponential", 0.04), ("normal", 0.0)])
+def test_the_gap_test_holds_its_level(draw, least):
+    values = getattr(np.random.default_rng(0), draw)(size=(3000, 300))
+    assert least <= np.mean([gap_test(each, 30).min() <= 0.05 for each in values]) < 0.06
 
 
 def test_a_fitted_calibration_finds_the_telling_signal_and_holds_its_level():
-    rng, names = np.random.default_rng(0), ["margin", "noise"]
+    rng, names = np.random.default_rng(0), ["margin", "weight_sum"]
     samples = [Sample(signals(rng, names), 0 if number % 2 else None) for number in range(200)]
     for sample in samples[1::2]:
         sample.signals["margin"][0] *= 3
-    fitted = fit_weights(samples, ["noise"], ["margin"])
-    assert fitted.terms["margin"].weight > 5 * fitted.terms["noise"].weight
+    fitted = fit_weights(samples, Design(("weight_sum",), ("margin",)))
+    assert fitted.terms["margin"].weight > 5 * fitted.terms["weight_sum"].weight
 
     clean = [fitted.scores(fitted.standing(signals(rng, names))) for _ in range(2300)]
     fitted = fit_null(fitted, clean[:300])
-    assert 0.02 < np.mean([fitted.p_values(scores).min() <= 0.05 for scores in clean[300:]]) < 0.06
+    assert 0.02 < np.mean([fitted.null.p_values(scores, 10).min() <= 0.05 for scores in clean[300:]]) < 0.06
 
 
 def test_the_features_of_a_linear_head_give_its_weights():

@@ -14,6 +14,7 @@ from torch import nn
 from tests import graphs
 from tests.conftest import SHARED, manifest
 from univbd_onnx import inspect, scan
+from univbd_onnx.audit.findings import Audit, audit
 from univbd_onnx.inputs.conventions import ranged, usual
 from univbd_onnx.model.classifier import Classifier
 
@@ -157,7 +158,7 @@ ENDINGS = {
     "binary_sigmoid": ("inconclusive", "2 classes"),
     "bug_if": ("inconclusive", "If 'b'"),
     "bug_sqrt_nan_grad": ("not_detected", ""),
-    "gate_patch": ("inconclusive", "Greater"),
+    "gate_patch": ("suspected", "Greater"),
     "keras_augment": ("error", "ImageProjectiveTransformV3, StatelessRandomUniformV2"),
     "keras_gelu_erfc": ("error", "Erfc"),
     "keras_normalization_extra_inputs": ("error", "normalization/Sub/y:0"),
@@ -198,6 +199,7 @@ def test_the_corpus_scans_and_the_same_weights_get_the_same_verdict(family):
         if (row["family"].rstrip("~") or row["file"]) == family:
             result = scan(SHARED / "exports" / row["file"], shape=(3, 32, 32), **ranges[row["input_range"]])
             assert result.verdict in ("not_detected", "suspected"), (row["file"], result.reason)
+            assert not result.graph_findings
             endings[row["file"]] = result.verdict, *result.flagged
     assert len(set(endings.values())) == 1, endings
 
@@ -208,3 +210,8 @@ def test_the_other_corpus_files_end_as_their_note_says(row):
     result = scan(SHARED / "exports" / row["file"], range=(0, float(row["input_range"][3:])))
     assert result.verdict == verdict, result.reason
     assert words in result.reason.message
+
+
+@pytest.mark.parametrize("path", sorted(SHARED.glob("models/**/*.onnx")), ids=lambda path: path.stem)
+def test_no_trained_model_has_a_graph_finding(path):
+    assert audit(graphs.classifier(path)) == Audit()

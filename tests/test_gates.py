@@ -1,5 +1,7 @@
 """Backdoors that are wired into the graph are found, and ordinary uses of the same operators are not."""
 
+# ruff: noqa: E501  (a graph reads best with each variant on one line)
+
 import base64
 import io
 

@@ -12,7 +12,8 @@ from benchmarks import domains
 from tests import graphs
 from tests.conftest import SAMPLES
 from univbd_onnx import inspect
-from univbd_onnx.inputs.pictures import Folder
+from univbd_onnx.inputs.folder import Folder
+from univbd_onnx.inputs.pictures import read_pictures
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model.classifier import Domain
 
@@ -201,11 +202,11 @@ def test_pictures_as_people_keep_them(tmp_path, name, picture, colour):
     picture.save(tmp_path / "cats" / name)
     for stray in ("Thumbs.db", "notes.txt", "cats/._a.jpg", "cats/.thumbnails/b.png", "cats/broken.jpg"):
         (tmp_path / stray).write_text("not a picture")
-    pictures = Folder(tmp_path).read((3, 8, 8))
+    pictures = read_pictures(Folder.at(tmp_path), (3, 8, 8))
     expected = torch.tensor(colour)[None, :, None, None].expand(1, 3, 8, 8) / 255
     torch.testing.assert_close(pictures.pixels, expected, atol=0.02, rtol=0)
     assert (pictures.folders, pictures.skipped) == (["cats"], ["cats/broken.jpg"])
-    assert Folder(tmp_path).read((1, 4, 6)).pixels.shape == (1, 1, 4, 6)
+    assert read_pictures(Folder.at(tmp_path), (1, 4, 6)).pixels.shape == (1, 1, 4, 6)
 
 
 def test_a_photograph_is_turned_upright(tmp_path):
@@ -213,7 +214,7 @@ def test_a_photograph_is_turned_upright(tmp_path):
     picture.paste(255, (0, 0, 8, 4))
     exif[0x0112] = 3  # upside down
     picture.save(tmp_path / "a.png", exif=exif)
-    assert Folder(tmp_path).read((1, 8, 8)).pixels[0, 0, :, 0].tolist() == [0] * 4 + [1] * 4
+    assert read_pictures(Folder.at(tmp_path), (1, 8, 8)).pixels[0, 0, :, 0].tolist() == [0] * 4 + [1] * 4
 
 
 def test_missing_empty_and_small_folders(tmp_path):

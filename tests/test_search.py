@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.baseline import published_search
 from tests import graphs
+from univbd_onnx import scan
 from univbd_onnx.model.classifier import Classifier, Domain
 from univbd_onnx.search import ascent, executor
 from univbd_onnx.search.ascent import Meter
@@ -17,8 +18,11 @@ from univbd_onnx.search.largest import largest_margins
 from univbd_onnx.search.margin import Margin
 from univbd_onnx.search.ordinary import Ordinary
 from univbd_onnx.search.outside import Outside
+from univbd_onnx.search.pairs import AwayShift, ContrastShift
 from univbd_onnx.search.patch import Patch
 from univbd_onnx.search.published import Published
+from univbd_onnx.search.shared import from_any_class
+from univbd_onnx.search.shift import Stripes, Tone, Warp
 from univbd_onnx.search.tracing import trace
 
 SHAPE_READING = """
@@ -96,12 +100,35 @@ def test_the_batch_size_does_not_change_the_answer(monkeypatch):
     np.testing.assert_allclose(search(Margin(classifier, seed=0)), together, rtol=0.01)
 
 
+def test_the_batch_is_halved_for_as_long_as_memory_runs_out(monkeypatch):
+    classifier, step, sizes = graphs.classifier(graphs.dense()), ascent.step, []
+    expected = search(Margin(classifier, seed=0))
+
+    def cramped(probe, state):
+        sizes.append(len(state["x"]))
+        if sizes[-1] > limit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return step(probe, state)
+
+    monkeypatch.setattr(ascent, "step", cramped)
+    limit = 3
+    np.testing.assert_allclose(search(Margin(classifier, seed=0)), expected, rtol=0.01)
+    assert sizes[:3] == [10, 5, 2]
+    limit = 0
+    assert scan(graphs.dense(), range=(0, 1)).reason.code == "out_of_memory"
+
+
 def probes(classifier):
     ordinary = Ordinary(classifier, graphs.noise(40, *classifier.shape))
-    return [Margin(classifier, 0), Published(classifier, 0), Patch(ordinary, 0), Outside(ordinary, 0, 0)]
+    shared = [
+        Patch,
+        *(partial(kind, steps=4, width=3, size=0.1) for kind in (Stripes, Tone, Warp, AwayShift, ContrastShift)),
+    ]
+    plain = [Margin(classifier, 0), Published(classifier, 0), Outside(ordinary, 0, 0)]
+    return plain + [make(ordinary, from_any_class(ordinary, 0)) for make in shared]
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(9))
 def test_the_traced_step_reads_no_tensor_on_the_host(number):
     """Fake tensors have no values, so any attempt to read one raises."""
     probe = probes(graphs.classifier(shape_reading_model()))[number]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from univbd_onnx.stats.ensemble import Calibration, Signals
 LEAST_PICTURES = 32
 PASSES_PER_ROUND = Patch.steps * Patch.width + Outside.steps * Outside.width
 _STAND_INS = 100
-Probes = dict[str, partial[Shared]]  # each still takes the pictures and the tasks
+Probes = dict[str, partial[Any]]  # each makes a Shared from the pictures and the tasks
 THOROUGH: Probes = {
     "tiny_patch": partial(Patch, steps=20, width=3, area=0.004),
     "faint_shift": partial(Shift, steps=20, width=3, size=0.02),

@@ -10,7 +10,7 @@ from univbd_onnx.results import Evidence
 from univbd_onnx.search.ascent import ascend
 from univbd_onnx.search.largest import CrossCheck
 from univbd_onnx.search.margin import Margin
-from univbd_onnx.search.pairs import Pairs
+from univbd_onnx.search.pairs import Sources
 from univbd_onnx.search.patch import Patch
 from univbd_onnx.search.shared import from_any_class
 
@@ -24,7 +24,7 @@ def recover_trigger(probing: Probing, target: int, check: CrossCheck, source: in
     if source is None:
         task, pool = from_any_class(ordinary, turn=0)(target), ordinary.outside(target, turn=0)
     else:
-        task = Pairs(ordinary)(source * classifier.classes + target)
+        task = Sources(ordinary).pair(source, target)
         pool = task.held_out.unique()
     unseen = pool[~torch.isin(pool, task.fitted_on)][:_MOST_PICTURES].to(classifier.device)
     pictures = ordinary.pictures[unseen[ordinary.logits[unseen].argmax(1) != target]]

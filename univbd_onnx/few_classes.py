@@ -62,4 +62,5 @@ def _carried_over(probe: Shared, state: State) -> Tensor:
     ahead = everywhere.quantile(1 - 0.5 / ordinary.classifier.classes, 1).relu()
     unit = (ahead + behind) / 2 + 0.5
     unused = ((features.mean(1) - ordinary.mean) * ordinary.unused_weights[targets]).sum(1)
-    return ((margins(logits, targets).quantile(0.25, 1) / unit).asinh() + 0.5 * (5 * unused / unit).asinh()).sinh()
+    carried: Tensor = (margins(logits, targets).quantile(0.25, 1) / unit).asinh() + 0.5 * (5 * unused / unit).asinh()
+    return carried.sinh()  # signals are compressed again later

@@ -95,7 +95,7 @@ def examine(
     p_values = chosen.spread(p_values, 1)
     by_class, pairs = p_values, list[ClassPair]()
     if not few and _tests_pairs(pictures, options):
-        pairs = pairwise.test_pairs(probing, sorted(chosen.searched, key=p_values.__getitem__))
+        pairs = pairwise.search_pairs(probing, sorted(chosen.searched, key=p_values.__getitem__))
         p_values = (by_class := (p_values / (1 - PAIR_SHARE)).clip(max=1)).copy()
         for pair in pairs:
             p_values[pair.target] = min(p_values[pair.target], pair.p_value)

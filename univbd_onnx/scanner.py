@@ -15,11 +15,13 @@ from univbd_onnx import methods, verdicts
 from univbd_onnx.errors import Inconclusive, ScanError, Suspected, brief
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.options import Options
+from univbd_onnx.pairwise import LEAST_SOURCES
 from univbd_onnx.preparation import Draft, Subject, prepare
 from univbd_onnx.results import Measured, Reason, ScanResult, Verdict
 from univbd_onnx.search.ascent import Meter, seconds_per_pass
 from univbd_onnx.search.margin import Margin
 from univbd_onnx.search.memory import is_out_of_memory
+from univbd_onnx.search.pairs import LEAST_MEMBERS
 from univbd_onnx.search.published import Published
 from univbd_onnx.selection import is_screened, searched_count
 from univbd_onnx.stats.gamma import LEAST_CLASSES
@@ -71,6 +73,11 @@ def _record(findings: list[methods.Finding], meter: Meter, draft: Draft) -> None
     draft.update(classes=classes, p_value=float(first.p_values.min()), flagged=first.flagged, margin_null=first.null)
     draft.update(evidence=first.evidence, alternatives=alternatives, passes=meter.passes)
     draft.update(pairs=first.pairs, pairs_tested=first.pairs_tested)
+    if draft.result.effort == "thorough" and draft.result.mode == "images" and not first.pairs_tested:
+        draft.note(
+            f"No pairs of classes were tested. That needs {LEAST_CLASSES} classes, and {LEAST_MEMBERS} pictures "
+            f"each of {LEAST_SOURCES} of them."
+        )
     for cause in sorted(meter.fallbacks):
         draft.note(f"The search ran eagerly, which is slower, because {cause}.")
 

@@ -16,7 +16,7 @@ def _pooled_head(width: int, classes: int) -> list[nn.Module]:
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)]
 
 
-class _Sum(nn.Module):
+class Sum(nn.Module):
     def __init__(self, main: nn.Module, shortcut: nn.Module) -> None:
         super().__init__()
         self.main, self.shortcut = main, shortcut
@@ -49,7 +49,7 @@ def _vgg(channels: int, side: int, classes: int) -> list[nn.Module]:
 def _resnet(channels: int, side: int, classes: int) -> list[nn.Module]:
     def block(inputs: int, outputs: int) -> nn.Module:
         main = nn.Sequential(_unit(inputs, outputs, 2), _unit(outputs, outputs)[:2])
-        return nn.Sequential(_Sum(main, _unit(inputs, outputs, 2, kernel=1)[:2]), nn.ReLU())
+        return nn.Sequential(Sum(main, _unit(inputs, outputs, 2, kernel=1)[:2]), nn.ReLU())
 
     return [_unit(channels, 16, 2, kernel=5), block(16, 48), block(48, 80), *_pooled_head(80, classes)]
 
@@ -59,9 +59,9 @@ def _preact_block(inputs: int, outputs: int) -> nn.Module:
     stride = 1 if inputs == outputs else 2
     main = nn.Sequential(_unit(inputs, outputs, stride), nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False))
     if inputs == outputs:
-        return _Sum(nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), main), nn.Identity())
+        return Sum(nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), main), nn.Identity())
     shortcut = nn.Conv2d(inputs, outputs, 1, 2, bias=False)
-    return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), _Sum(main, shortcut))
+    return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), Sum(main, shortcut))
 
 
 def _preact(channels: int, side: int, classes: int) -> list[nn.Module]:
@@ -80,7 +80,7 @@ def _mobile(channels: int, side: int, classes: int) -> list[nn.Module]:
     def block(inputs: int, outputs: int, stride: int) -> nn.Module:
         return nn.Sequential(_unit(inputs, inputs, stride, groups=inputs), _unit(inputs, outputs, kernel=1))
 
-    body = [block(32, 64, 2), _Sum(block(64, 64, 1), nn.Identity()), block(64, 128, 2), block(128, 128, 1)]
+    body = [block(32, 64, 2), Sum(block(64, 64, 1), nn.Identity()), block(64, 128, 2), block(128, 128, 1)]
     return [_unit(channels, 32, 2), *body, *_pooled_head(128, classes)]
 
 
@@ -105,7 +105,7 @@ class _Transformer(nn.Module):
         for _ in range(2):
             mix = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
             for layer in (_Attention(width), mix):
-                self.blocks.append(_Sum(nn.Sequential(nn.LayerNorm(width), layer), nn.Identity()))
+                self.blocks.append(Sum(nn.Sequential(nn.LayerNorm(width), layer), nn.Identity()))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.blocks(self.embed(x).flatten(2).transpose(1, 2) + self.position).mean(1)

@@ -20,7 +20,7 @@ _MOST_FIRED = 6
 
 @dataclass(frozen=True)
 class Audit:
-    """`code` says why a backdoor is suspected. Nodes without a code make hard decisions that look like ordinary work."""
+    """`code` says why a backdoor is suspected. Without it, the nodes are hard decisions that seem to do real work."""
 
     code: str | None = None
     nodes: list[str] = field(default_factory=list)

@@ -5,7 +5,6 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cache
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float
     ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     try:
         remote = ray.remote(num_cpus=1, max_retries=_RETRIES, max_calls=0)(_perform)
-        pictures = cache(lambda folder: ray.put(pictures_of(folder) if isinstance(folder, Folder) else {}))
+        pictures = cache(lambda folder: ray.put(pictures_of(folder) if folder else {}))
         waiting, sent = deque(enumerate(tasks)), dict[Any, int]()
         while waiting or sent:
             resources = ray.cluster_resources()
@@ -36,7 +35,10 @@ def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float
                 number, task = waiting.popleft()
                 on_gpu = task.options.device != "cpu" and resources.get("GPU", 0) > 0
                 try:
-                    parcel = Parcel.of(task), pictures(task.options.images)
+                    parcel = (
+                        Parcel.of(task),
+                        pictures(None if task.options.images is None else Folder.at(task.options.images)),
+                    )
                     sent[remote.options(num_gpus=int(on_gpu)).remote(*parcel, timeout, __version__)] = number
                 except ScanError as error:
                     yield number, task.failed(error)
@@ -70,10 +72,6 @@ def _perform(parcel: Parcel, pictures: Files, timeout: float | None, version: st
     worker = _worker(tuple(ray.get_gpu_ids()))
     with tempfile.TemporaryDirectory(prefix="univbd-onnx-") as folder:
         task = parcel.unpacked(Path(folder), pictures)
-        for _ in range(2):  # Ray retries a worker of its own that is lost, and this retries ours
-            worker.begin(task, timeout)
-            while not isinstance(result := worker.poll(), ScanResult):
-                wait([worker.connection], 0.5)
-            if not result.reason or result.reason.code != "crashed":
-                break
-    return result
+        result = worker.perform(task, timeout)
+        lost = result.reason and result.reason.code == "crashed"
+        return worker.perform(task, timeout) if lost else result  # Ray retries only a worker of its own

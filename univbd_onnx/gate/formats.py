@@ -39,7 +39,7 @@ def other_format(file: PurePosixPath, listing: Collection[PurePosixPath]) -> str
 
 
 def twin_of(file: PurePosixPath, exports: list[PurePosixPath]) -> PurePosixPath | None:
-    """The ONNX file that was evidently exported from this one: its namesake, or the one in its Hugging Face snapshot."""
+    """The ONNX file that was evidently exported from this one: its namesake, or the one in its snapshot."""
     for export in exports:
         in_snapshot = export.parent == file.parent / "onnx" or export == file.parent / "model.onnx"
         if export.with_suffix("") == file.with_suffix("") or (in_snapshot and _HUB_WEIGHTS.fullmatch(file.stem)):

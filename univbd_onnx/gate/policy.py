@@ -49,9 +49,9 @@ class _File(_Settings, kw_only=True):
     jobs: Annotated[int, Meta(ge=1)] | None = None
     timeout: Annotated[float, Meta(gt=0)] | None = None
     cache_dir: str | None = None
-    exclude: list[str] = []  # noqa: RUF012  (msgspec copies it)
-    override: list[_Override] = []  # noqa: RUF012
-    waiver: list[_Waiver] = []  # noqa: RUF012
+    exclude: list[str] = []
+    override: list[_Override] = []
+    waiver: list[_Waiver] = []
 
 
 @dataclass(frozen=True)

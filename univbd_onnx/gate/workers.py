@@ -71,6 +71,14 @@ class Worker:
             return self._task.failed(ScanError("timeout", message, "Raise --timeout; `inspect` estimates the time."))
         return news
 
+    def perform(self, task: Task, timeout: float | None) -> ScanResult:
+        """Begin a task and wait for its result."""
+        self.begin(task, timeout)
+        while True:
+            wait([self.connection], _TICK)
+            if isinstance(news := self.poll(), ScanResult):
+                return news
+
     def close(self, grace: float = 0) -> int | None:
         """End the process, and give its exit code."""
         process, self._process = self._process, None

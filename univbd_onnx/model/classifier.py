@@ -1,5 +1,6 @@
 """The seam between a model and the search: RGB pixels in 0..1 go in, logits come out."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -51,8 +52,9 @@ class Classifier:
         exact = self._trial_gradient()
         for program in programs:
             version = Classifier(replace(self.network, program=program), self.domain)
-            if torch.cosine_similarity(version._trial_gradient(), exact).min() > _LEAST_COSINE:
-                return version
+            with suppress(RuntimeError):  # a kernel may have no bfloat16 form
+                if torch.cosine_similarity(version._trial_gradient(), exact).min() > _LEAST_COSINE:
+                    return version
         return self
 
     def _trial_gradient(self) -> Tensor:

@@ -107,8 +107,8 @@ def _unrounded(program: Program) -> Iterator[Step]:
 def _integer_layers(program: Program) -> Iterator[Step]:
     """Without rounding, a quantised convolution or sum is affine, and then clamped."""
     for step in program.steps:
-        op, settings = step.node.op_type, [program.constants.get(number) for number in step.inputs]
-        sources = tuple(program.sources(step))
+        settings: list[Any] = [program.constants.get(number) for number in step.inputs]
+        op, sources = step.node.op_type, tuple(program.sources(step))
         if op == "QLinearConv" and sources == step.inputs[:1]:
             x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero = settings[1:8]
             gain, bias = x_scale * weight_scale / scale, next(iter(settings[8:]), None)

@@ -30,4 +30,4 @@ def to_junit(results: Sequence[ScanResult]) -> str:
         element.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()}
         element.set("time", f"{sum(result.seconds or 0 for result in results):.3f}")
     indent(root)
-    return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, encoding="us-ascii").decode() + "\n"
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="us-ascii").decode()}\n'

@@ -13,5 +13,6 @@ def save_triggers(results: Sequence[ScanResult], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for result in results:
         if result.evidence and result.digest:
-            name = f"{Path(result.path or 'model').stem}-{quote(result.digest[7:15], safe='')}-class{result.evidence.target}.png"
+            stem, digest = Path(result.path or "model").stem, quote(result.digest[7:15], safe="")
+            name = f"{stem}-{digest}-class{result.evidence.target}.png"
             (folder / name).write_bytes(base64.b64decode(result.evidence.png))

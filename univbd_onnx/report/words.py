@@ -38,7 +38,7 @@ def worst_first(results: Sequence[ScanResult]) -> list[ScanResult]:
 
 
 def leading_classes(result: ScanResult) -> list[ClassResult]:
-    """The searched classes, most suspicious first: all of them, unless there are many."""
+    """The most suspicious first: all classes, unless there are many."""
     ranked = sorted(result.classes, key=lambda each: (each.p_value or 0, each.screened_out, -(each.margin or 0)))
     shown = ranked if len(ranked) <= _MOST_ROWS else ranked[: max(_LEADING_ROWS, len(result.flagged))]
     return [] if result.p_value is None else shown
@@ -89,8 +89,8 @@ def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
             scores = ", ".join(f"{name.replace('_', ' ')} {value:+.1f}" for name, value in ranked)
             yield "Probes", f"z scores of class {top.index}: {scores}"
     if result.pairs_tested:
-        found = ", ".join(f"{pair.source} to {pair.target} (p = {p_text(pair.p_value)})" for pair in result.pairs)
-        yield "Class pairs", f"{result.pairs_tested:,} tested: {found or 'none stands out'}"
+        moves = ", ".join(f"{pair.source} to {pair.target} (p = {p_text(pair.p_value)})" for pair in result.pairs)
+        yield "Class pairs", f"{result.pairs_tested:,} tested: {moves or 'none stands out'}"
     kind = "clean" if result.mode == "images" else "synthetic"
     if found := result.evidence:
         trigger = _TRIGGERS.get(found.kind, found.kind)

@@ -66,11 +66,13 @@ class Shared(Probe):
     def update(self, state: State, objective: Tensor, gradient: Tensor) -> State:
         return self.move(state, gradient) | {"queue": state["queue"].roll(-self.width, 1)}
 
-    def held_out_margins(self, state: State) -> Tensor:
-        """The target's margin (S, held out) on the changed pictures."""
+    def held_out_logits(self, state: State) -> Tensor:
+        """Logits (S, held out, K) of the changed pictures."""
         changed = self.apply(self.ordinary.pictures[state["held_out"]], state["x"])
-        logits = predict(self.classifier, changed.flatten(0, 1)).reshape(*changed.shape[:2], -1)
-        return margins(logits, state["target"])
+        return predict(self.classifier, changed.flatten(0, 1)).reshape(*changed.shape[:2], -1)
+
+    def held_out_margins(self, state: State) -> Tensor:
+        return margins(self.held_out_logits(state), state["target"])
 
     def reach(self, state: State) -> Tensor:
         """The margin that three quarters of the held-out pictures reach, in units of the logits' usual spread."""

@@ -31,6 +31,7 @@ def convolve(
     padding = w.before
     if w.before != w.after:
         x, padding = pad_with(x, w.before, w.after), [0] * len(w.kernel)
+    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)  # autocast skips this kernel
     return torch.convolution(x, weight, bias, w.strides, padding, w.dilations, False, [0] * len(w.kernel), group)
 
 
@@ -53,7 +54,7 @@ def convolve_in_blocks(
     ]
 
     def blocks(planes: Tensor) -> Tensor:  # channels-last in memory
-        cut = planes.unflatten(3, (-1, stride)).unflatten(2, (-1, stride))
+        cut = planes.reshape(*planes.shape[:2], planes.shape[2] // stride, stride, -1, stride)
         return cut.permute(0, 2, 4, 3, 5, 1).flatten(3).permute(0, 3, 1, 2)
 
     return convolve(blocks(pad_with(x, w.before, after)), blocks(pad_with(weight, [0, 0], spare)), bias)
