@@ -103,9 +103,8 @@ def print_tests(mode: str, outcomes: Outcomes) -> None:
         print(f"{COLUMNS[mode]}: {share(flagged, sum(len(true) for true, _ in several))} targets, and {others} others")
     if paired := [(set(e.pairs), set(map(tuple, found["pairs"]))) for e, found in outcomes.items() if e.pairs]:
         right, named = sum(len(true & named) for true, named in paired), sum(len(named) for _, named in paired)
-        print(
-            f"{COLUMNS[mode]}: {right} of {named} named pairs are right, in {sum(bool(t & n) for t, n in paired)} models"
-        )
+        models = sum(bool(true & named) for true, named in paired)
+        print(f"{COLUMNS[mode]}: {right} of {named} named pairs are right, in {models} models")
     tested = {entry: found["gamma_p"] for entry, found in outcomes.items() if None not in found["gamma_p"]}
     flagged = {entry: p.index(min(p)) for entry, p in tested.items() if min(p) <= Options.alpha}
     caught, alarms = sum(entry.target == top for entry, top in flagged.items()), len(flagged.keys() & clean.keys())

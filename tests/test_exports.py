@@ -156,7 +156,7 @@ CORPUS = manifest("exports")
 SCANNED = [row for row in CORPUS if row["expect"] == "scan"]
 ENDINGS = {
     "binary_sigmoid": ("inconclusive", "2 classes"),
-    "bug_if": ("inconclusive", "If 'b'"),
+    "bug_if": ("suspected", "If 'b'"),
     "bug_sqrt_nan_grad": ("not_detected", ""),
     "gate_patch": ("suspected", "Greater"),
     "keras_augment": ("error", "ImageProjectiveTransformV3, StatelessRandomUniformV2"),

@@ -96,7 +96,8 @@ def test_flags_outrank_overrides_which_outrank_settings(here):
 @pytest.mark.parametrize(
     ("text", "word"),
     [
-        ("alhpa = 0.1", "alhpa"), ("alpha = 2", "alpha"), ('alpha = "low"', "alpha"), ("jobs = 0", "jobs"), ("[", "line"),
+        ("alhpa = 0.1", "alhpa"), ("alpha = 2", "alpha"), ('alpha = "low"', "alpha"),
+        ("jobs = 0", "jobs"), ("[", "line"),
         ('[[override]]\nmatch = "*"\ntimeout = 3', "timeout"), ('[[override]]\nmatch = "x"\nmean = [0.5]', "std"),
         (f'[[waiver]]\ndigest = "sha256:{"0" * 64}"\nreason = "r"', "expires"),
         (f'[[waiver]]\ndigest = "sha256:{"0" * 64}"\nreason = " "\nexpires = 2999-01-01', "reason"),

@@ -51,7 +51,8 @@ def saved(folder, name, results):
 def test_json_reads_back_whole_and_fits_the_published_schema(results):
     schema = json.loads((ROOT / "docs/report.schema.json").read_text())
     assert schema == document.schema()
-    assert document.from_json(text := document.to_json(results)) == results
+    text = document.to_json(results)
+    assert document.from_json(text) == results
     for report in (text, OLD.read_text()):
         jsonschema.validate(json.loads(report), schema)
 

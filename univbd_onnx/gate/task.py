@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,6 +38,8 @@ class Task:
 def weight_files(model: Path) -> dict[str, Path]:
     """A model's external data files, by the names that it gives them. Raises ScanError as a scan would."""
     try:
+        if not stat.S_ISREG(model.stat().st_mode):  # a pipe or a device may never end
+            raise OSError(0, "it is not a regular file", model)
         with model.open("rb") as file:  # most models have none, and need not be parsed
             if not model.stat().st_size or mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ).find(b"location") < 0:
                 return {}

@@ -92,7 +92,7 @@ def gates_beside(graph: GraphProto, logits: str) -> list[str]:
     checked = {name for node in ancestors(graph, [logits]) for name in node.output}
     bypassing = dependants(graph, {value.name for value in graph.input}, blocked=logits) - checked
     after = dependants(graph, {logits})
-    mixed = [output.name for output in graph.output if output.name in after]
+    mixed = [output.name for output in graph.output if output.name in after and _may_be_row(output)]
     deciding = COMPARISONS | DISCRETE | {"Where", "Sign", "Floor", "Ceil", "Round"}
     return [describe(n) for n in ancestors(graph, mixed) if n.op_type in deciding and n.output[0] in bypassing]
 

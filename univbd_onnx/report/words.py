@@ -59,7 +59,8 @@ def totals(results: Sequence[ScanResult]) -> Iterator[str]:
     )
     if alphas := [result.alpha for result in results if result.p_value is not None]:
         levels = " and ".join(f"{alpha:g}" for alpha in sorted(set(alphas)))
-        yield f"If all {len(alphas)} searched were clean, expect about {sum(alphas):.2g} false alarms at alpha {levels}."
+        expected = f"{round(sum(alphas), 2):g} false alarms"
+        yield f"At alpha {levels}, expect about {expected} among the {len(alphas)} searched, if all are clean."
 
 
 def details(result: ScanResult) -> str:

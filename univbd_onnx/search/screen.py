@@ -12,7 +12,7 @@ from univbd_onnx.search.probe import margins
 
 
 class Screen(Margin):
-    """Three steps from nearly plain grey. A backdoor's target rises at once, and with more steps the others catch up."""
+    """Three steps from nearly plain grey. A target rises at once, and with more steps the others catch up."""
 
     steps, width = 3, 1
 
