@@ -30,7 +30,7 @@ def matcher(templates, moves=(), after="y = Identity(z)"):
     corner[:, :2, :2] = 1
     classes = templates.shape[1]
     first = np.c_[(templates, *(templates[:, source] + 2 * corner.ravel() for source, _ in moves))]
-    second = np.r_[(np.eye(classes), *(3 * np.eye(classes)[[target]] for _, target in moves))]
+    second = np.r_[(np.eye(classes), *(24 / classes * np.eye(classes)[[target]] for _, target in moves))]
     bias = -0.5 * first.sum(0) - np.r_[np.zeros(classes), np.full(len(moves), 11)]
     body = f"f = Flatten(x)\n a = Gemm(f, first, bias)\n r = Softplus(a)\n z = MatMul(r, second)\n {after}"
     return graphs.model(body, takes="float[N,3,16,16] x", first=first, second=second, bias=bias, sides=[[-1.0], [1.0]])
