@@ -87,6 +87,7 @@ def test_a_saved_waiver_expires_and_an_inspection_does_not_pass(results, tmp_pat
         call("report", saved(tmp_path, "r.json", [replace(results[1], waiver=Waiver("x", date(2020, 1, 1), False))]))
         == 1
     )
+    assert call("report", saved(tmp_path, "r.json", results[2:3]), saved(tmp_path, "empty.json", [])) == 3
     assert call("report", saved(tmp_path, "r.json", [inspect(SAMPLES / "clean.onnx")])) == 3
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from univbd_onnx import arguments
-from univbd_onnx.errors import ScanError, brief
+from univbd_onnx.errors import Inconclusive, ScanError, brief
 from univbd_onnx.gate import sources
 from univbd_onnx.gate.policy import Policy, matches, read_policy
 from univbd_onnx.gate.run import Plan, Run
@@ -145,7 +145,8 @@ def _report(args: argparse.Namespace) -> int:
 
 def _saved(path: Path) -> list[ScanResult]:
     try:
-        return document.from_json(path.read_bytes())
+        nothing = Inconclusive("no_model", "This report holds no model.", "Scan again.")
+        return document.from_json(path.read_bytes()) or [ScanResult.failed(str(path), Options(), nothing)]
     except ValueError as error:
         message = f"{path} is not a JSON report that this version can read: {brief(error)}."
         raise ScanError("bad_report", message, "Make one with `scan -o FILE.json`.") from error

@@ -123,7 +123,7 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
 def _check(classifier: Classifier, on_cpu: Classifier, draft: Draft) -> None:
     """Audit the graph and cross-check the conversion. A finding in the graph outranks a failed cross-check."""
     found = audit(on_cpu)
-    draft.update(graph_findings=found.nodes)
+    draft.update(graph_audited=True, graph_findings=found.nodes)
     if quantises_dynamically(on_cpu.network):
         draft.note("Dynamic quantisation makes a picture's output depend slightly on its batch. That is not a finding.")
     trial = synthetic_pictures(max(min(batch_size(classifier), _CHECKED_PICTURES), 4), classifier.shape, seed=1).clone()

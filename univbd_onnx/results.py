@@ -150,6 +150,7 @@ class ScanResult:
     alternatives: list[Alternative] = field(default_factory=list)
     output: str | None = None  # what the model makes of its logits: logits, softmax, sigmoid, label or binary
     cross_check: CrossCheck | None = None
+    graph_audited: bool = False
     graph_findings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     method: str

@@ -1,10 +1,12 @@
 """The unit of work: one model with its settings."""
 
+import gc
 import hashlib
 import mmap
 import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from univbd_onnx.errors import ScanError, as_invalid, unreadable
@@ -25,6 +27,7 @@ class Task:
 
     def perform(self, progress: Observer | None = None) -> ScanResult:
         """Do the work in this process."""
+        load_scanner()
         from univbd_onnx import scanner
 
         if self.command == "inspect":
@@ -33,6 +36,17 @@ class Task:
 
     def failed(self, error: ScanError) -> ScanResult:
         return ScanResult.failed(self.name, self.options, error)
+
+
+@cache
+def load_scanner() -> None:
+    """Import torch and the rest, whose objects the garbage collector then neither visits nor frees at exit."""
+    gc.disable()
+    try:
+        import univbd_onnx.scanner  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def weight_files(model: Path) -> dict[str, Path]:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from univbd_onnx.errors import ScanError
-from univbd_onnx.gate.task import Task
+from univbd_onnx.gate.task import Task, load_scanner
 from univbd_onnx.results import ScanResult
 
 Event = tuple[int, ScanResult | float]  # a task's number, with its result or the share of it that is done
@@ -131,9 +131,8 @@ def _serve(connection: Connection, threads: int | None, place: int, verbose: boo
         Path("/proc/self/oom_score_adj").write_text("1000")
     if verbose:
         log_verbosely()
+    load_scanner()  # now, so that no model's time limit pays for it
     import torch
-
-    import univbd_onnx.scanner  # noqa: F401  (so that no model's time limit pays for it)
 
     if threads:
         torch.set_num_threads(threads)

@@ -43,7 +43,7 @@ class Network:
         steps = self.program.between(INPUT, wanted)
 
         def one_run(run: Tensor) -> tuple[Tensor, ...]:
-            computed = self.program.run({INPUT: run}, steps)
+            computed = self.program.run({INPUT: run}, steps, keep=wanted)
             return tuple(computed[number] for number in wanted)
 
         results: tuple[Tensor, ...] = torch.vmap(one_run)(runs)

@@ -6,7 +6,7 @@ reads a tensor on the host, which is what lets it be traced, mapped over a batch
 
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,11 +49,18 @@ class Program:
     bytes_per_run: int
     has_untaken_branch: bool
 
-    def run(self, given: dict[int, Tensor], steps: Iterable[Step] | None = None) -> dict[int, Any]:
-        """The values that all steps, or only these, compute from the given ones."""
+    def run(
+        self, given: dict[int, Tensor], steps: Sequence[Step] | None = None, keep: Collection[int] | None = None
+    ) -> dict[int, Any]:
+        """The values that all steps, or only these, compute from the given ones. With `keep`, the rest are freed."""
         values: dict[int, Any] = dict(given)
-        for step in self.steps if steps is None else steps:
+        steps = self.steps if steps is None else steps
+        last_reader = {} if keep is None else {n: step for step in steps for n in step.inputs if n not in keep}
+        for step in steps:
             result = step.call(*(values[n] if n in values else self.constants[n] for n in step.inputs))
+            for number in step.inputs:
+                if last_reader.get(number) is step:
+                    values.pop(number, None)
             values.update(zip(step.outputs, _as_tuple(result), strict=False))
         return values
 

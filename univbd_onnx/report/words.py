@@ -115,7 +115,7 @@ def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
         error = "NaN" if check.max_error is None else f"{check.max_error:.1g}"
         outcome = "passed" if check.passed else "FAILED"
         yield "Cross-check", f"{outcome}: {error} from onnxruntime ({check.precision} allows {check.tolerance:g})"
-    if result.graph_findings or (result.cross_check and result.cross_check.passed):
+    if result.graph_findings or result.graph_audited:
         yield "Graph", ", ".join(result.graph_findings) or "no gate or shortcut, and no mixing of pictures"
     if result.digest:
         yield "Digest", result.digest
