@@ -15,7 +15,7 @@ from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter, ascend
 from univbd_onnx.search.ordinary import Ordinary
 from univbd_onnx.search.outside import Outside
-from univbd_onnx.search.passive import head_signals, tone_signal
+from univbd_onnx.search.passive import head_signals, rare_directions, tone_signal
 from univbd_onnx.search.patch import Patch
 from univbd_onnx.search.shared import Shared, from_any_class
 from univbd_onnx.search.shift import Shift, Stripes, Warp
@@ -54,6 +54,13 @@ class Probing:
         """The signals that need no ascent."""
         signals = head_signals(self.ordinary) | (tone_signal(self.ordinary) if with_tone else {})
         return finite({name: values[list(targets)] for name, values in signals.items()})
+
+    def screening(self) -> Signals:
+        """What the last layer's weights say of every class."""
+        ordinary = self.ordinary
+        return finite(
+            {"weight_sum": head_signals(ordinary)["weight_sum"], "rare_directions": rare_directions(ordinary)}
+        )
 
     def round(self, targets: Sequence[int], turn: int) -> Signals:
         """Run the default's ascending probes. Each turn has other pictures and starts."""

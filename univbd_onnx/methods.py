@@ -79,8 +79,7 @@ def examine(
     if is_screened(classes):
         early = early_margins(classifier, options.seed, meter)
         probing = Probing.on(classifier, pictures, options.seed, meter)
-        screening = {"early_margin": early, "weight_sum": probing.passive(range(classes), False)["weight_sum"]}
-        chosen = Selection.of_leaders(screening, options.seed)
+        chosen = Selection.of_leaders({"early_margin": early} | probing.screening(), options.seed)
     margins = largest_margins(Margin(classifier, options.seed), meter, check, chosen.searched)
     probing = probing or Probing.on(classifier, pictures, options.seed, meter)
 

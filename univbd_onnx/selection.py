@@ -7,9 +7,9 @@ import numpy as np
 from univbd_onnx.stats.ensemble import CALIBRATED_CLASSES, Signals
 from univbd_onnx.stats.tail import gap_test
 
-_LEADERS = {"early_margin": 12, "weight_sum": 4}
+_LEADERS = {"early_margin": 12, "weight_sum": 2, "rare_directions": 2}
 _AT_RANDOM = 24
-_SCREEN_SHARE = 0.25  # of alpha, for each of the screening's signals
+_SCREEN_SHARE = 0.2  # of alpha, for each of the screening's signals
 _RUNNERS_UP, _SEARCHED_RUNNERS_UP = 30, 10
 
 
@@ -55,6 +55,9 @@ class Selection:
             return calibrated
         in_full = np.maximum(calibrated, gap_test(scores, _SEARCHED_RUNNERS_UP)) / (1 - _SCREEN_SHARE * len(_LEADERS))
         screened = [gap_test(self.screening[name], _RUNNERS_UP)[self.searched] / _SCREEN_SHARE for name in _LEADERS]
+        # A class that was never trained, such as a spare "background", has odd weights too. But it cannot be forced.
+        early = self.screening["early_margin"]
+        screened = [np.where(early[self.searched] > np.median(early), each, 1) for each in screened]
         return np.asarray(np.min([in_full, *screened], axis=0).clip(max=1))
 
 

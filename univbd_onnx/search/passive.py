@@ -21,6 +21,17 @@ def head_signals(ordinary: Ordinary) -> dict[str, Tensor]:
     }
 
 
+def rare_directions(ordinary: Ordinary) -> Tensor:
+    """Each class's share in the eighth of the last layer's directions that its rows use least.
+
+    Training leaves many rows with a common structure. A row that was fine-tuned for a trigger has left it.
+    """
+    shares, sizes, _ = torch.linalg.svd(ordinary.weights, full_matrices=False)
+    rank = int((sizes > 1e-5 * sizes[0]).sum())
+    rare: Tensor = shares[:, rank * 7 // 8 : rank]
+    return rare.square().sum(1)
+
+
 def tone_signal(ordinary: Ordinary) -> dict[str, Tensor]:
     """The margin that three quarters of some pictures reach under the best of a fixed set of colour filters."""
     classifier, pictures = ordinary.classifier, ordinary.pictures[:_PICTURES]
