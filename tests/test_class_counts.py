@@ -83,7 +83,7 @@ def test_many_classes_are_screened_and_all_are_listed(target):
 @pytest.mark.parametrize(("bias", "flagged"), [(5, [40]), (-50, [])], ids=["fine-tuned", "never trained"])
 def test_a_row_that_leaves_the_structure_of_the_others(bias, flagged):
     rng = np.random.default_rng(0)
-    weights = graphs.dense_weights(300) * np.geomspace(1, 0.02, 192)[:, None]
-    weights[:, 40] = rng.permutation(weights[:, 40])
+    weights = graphs.dense_weights(300) * np.repeat([1, 0.01], [180, 12])[:, None]
+    weights[-12:, 40] += 0.1 * rng.standard_normal(12)
     proto = graphs.dense(after="y = Add(z, bias)", w=weights - weights.mean(0), bias=bias * np.eye(300)[40])
     assert scan(proto, range=(0, 1)).flagged == flagged
