@@ -86,8 +86,8 @@ def print_rows(columns: dict[str, Outcomes]) -> None:
 def print_tests(mode: str, outcomes: Outcomes) -> None:
     """Whether false alarms exceed alpha, and how the margin's own test would have done."""
     clean = {entry: found for entry, found in outcomes.items() if entry.target is None}
-    for name, most in (("all", 100), ("5 to 7 classes", 7)):
-        if wrong := [not is_right(entry, found) for entry, found in clean.items() if len(entry.kept) <= most]:
+    for name, sizes in (("all", range(101)), ("5 to 7 classes", range(5, 8))):
+        if wrong := [not is_right(entry, found) for entry, found in clean.items() if len(entry.kept) in sizes]:
             excess = stats.binomtest(sum(wrong), len(wrong), Options.alpha, alternative="greater").pvalue
             print(f"{COLUMNS[mode]}, {name}: {sum(wrong)}/{len(wrong)} not passed, one-sided binomial p = {excess:.3f}")
     print(f"{COLUMNS[mode]}: {Counter(found['reason'] for found in outcomes.values())}")
