@@ -141,5 +141,5 @@ def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
                 "Measured",
                 f"{mode}, caught {caught} and flagged {rates.false_alarms} of {rates.clean} clean models{advice}",
             )
-        pairs = "" if result.pairs_tested or len(result.classes) < 5 else "backdoors that act on one source class, "
+        pairs = "" if result.pairs_tested or len(result.classes) < 3 else "one-source and all-to-all backdoors, "
         yield "Not tested", f"{pairs}backdoors trained to evade this scan, and adversarial examples"
