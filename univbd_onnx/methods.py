@@ -77,9 +77,9 @@ def examine(
     calibrated = calibration_for(classes, pictures, options)
     chosen, probing = Selection.of_all(classes), None
     if is_screened(classes):
-        early = early_margins(classifier, options.seed, meter)
+        early = ensemble.finite({"early_margin": early_margins(classifier, options.seed, meter)})
         probing = Probing.on(classifier, pictures, options.seed, meter)
-        chosen = Selection.of_leaders({"early_margin": early} | probing.screening(), options.seed)
+        chosen = Selection.of_leaders(early | probing.screening(), options.seed)
     margins = largest_margins(Margin(classifier, options.seed), meter, check, chosen.searched)
     probing = probing or Probing.on(classifier, pictures, options.seed, meter)
 

@@ -38,7 +38,9 @@ def audit(classifier: Classifier) -> Audit:
             return Audit("graph_batch_mixing", nodes)
         if trial.program.has_untaken_branch:  # it may be taken at another batch size
             reference, dims = classifier.network.reference, classifier.network.layout.dims
-            hidden = _wiring(Trial(trial.running(specialise(reference.proto, reference.weights, dims, untaken=True))))
+            hidden = _wiring(
+                Trial(classifier.running(specialise(reference.proto, reference.weights, dims, untaken=True)))
+            )
             return hidden if hidden.code else found
     return found
 

@@ -27,14 +27,10 @@ def _same(x: Tensor, *_: Any) -> Tensor:
     return x
 
 
-def _both(a: Tensor, b: Tensor) -> Tensor:
-    return a + b
-
-
 _SLOPES: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("Greater", "GreaterOrEqual"), torch.sub),
     **dict.fromkeys(("Less", "LessOrEqual"), lambda a, b: b - a),
-    **dict.fromkeys(("And", "Or", "Xor"), _both),
+    **dict.fromkeys(("And", "Or", "Xor"), torch.add),
     **dict.fromkeys(("Sign", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", "Exp", "Softplus"), _same),
     **dict.fromkeys(("Relu", "Clip", "ThresholdedRelu", "Shrink", "Cast", "CastLike", "QuantizeLinear"), _same),
     **dict.fromkeys(("Where", "If"), lambda condition, a, b: b + condition * (a - b)),
@@ -48,7 +44,7 @@ def fire(trial: Trial, value: int) -> Evidence | None:
     classifier, usual = trial.classifier, trial.usual(value)
     without = trial.held(value, usual)
     try:
-        found = [_ascend(trial, value, leaky) for leaky in (True, False)]
+        found = [_ascend(trial, value, usual.float(), leaky) for leaky in (True, False)]
     except (RuntimeError, TypeError):  # an operator that cannot take the stand-in's types, or has no gradient at all
         return None
     pictures, touched = (torch.cat(parts) for parts in zip(*found, strict=True))
@@ -62,14 +58,16 @@ def fire(trial: Trial, value: int) -> Evidence | None:
     return max((each for each in tried if each.share), key=lambda each: each.share, default=None)
 
 
-def _ascend(trial: Trial, value: int, leaky: bool) -> tuple[Tensor, Tensor]:
-    """Pictures that push the value's sum, and its largest elements, up and down. Also the pixels that they changed."""
-    model = trial.running(replace(trial.program, steps=[_sloped(s, trial.program, leaky) for s in trial.program.steps]))
+def _ascend(trial: Trial, value: int, usual: Tensor, leaky: bool) -> tuple[Tensor, Tensor]:
+    """Pictures that push the value's sum up and down. Also the pixels that they changed."""
+    model = trial.classifier.running(
+        replace(trial.program, steps=[_sloped(s, trial.program, leaky) for s in trial.program.steps])
+    )
     batch = model.network.layout.batch
     x = trial.pictures[:_STARTS].repeat(2, 1, 1, 1)
     way = torch.tensor([1.0, -1.0]).repeat_interleave(_STARTS)[:, None, None, None]
     best, record = x, torch.zeros(len(x))
-    usual, touched = trial.usual(value).float(), torch.zeros_like(x[:, :1], dtype=torch.bool)
+    touched = torch.zeros_like(x[:, :1], dtype=torch.bool)
     for step in range(_STEPS + 1):
         with torch.enable_grad():
             x = x.detach().requires_grad_()

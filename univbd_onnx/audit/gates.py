@@ -45,10 +45,6 @@ def _rounds(step: Step, program: Program) -> bool:
 
 
 class _Activations(Activations):
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
-        self.program = program
-
     def hide(self, switch: Step) -> bool:
         """Whether everything that leaves the switch's run is continuous wherever the switch flips."""
         base = self.base.get(switch.outputs[0])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model.classifier import Classifier
-from univbd_onnx.model.program import Program, Step
+from univbd_onnx.model.program import Step
 from univbd_onnx.search.memory import in_batches, predict
 
 _PICTURES = 24
@@ -40,11 +40,11 @@ class Trial:
 
     def usual(self, value: int) -> Tensor:
         """Each element's median."""
-        seen = self.read(value)
-        return seen.double().median(0).values.to(seen.dtype)
+        return _median(self.read(value))
 
     def is_constant(self, value: int) -> bool:
-        same = self.read(value) == self.usual(value)
+        seen = self.read(value)
+        same = seen == _median(seen)
         return bool(same.reshape(len(same), -1).all(1).float().mean() >= _MOSTLY)
 
     def is_idle(self, value: int) -> bool:
@@ -63,10 +63,10 @@ class Trial:
 
             return replace(step, call=call)
 
-        return self.running(
+        return self.classifier.running(
             replace(self.program, steps=[fixed(s) if value in s.outputs else s for s in self.program.steps])
         )
 
-    def running(self, program: Program) -> Classifier:
-        """The classifier with another program."""
-        return Classifier(replace(self.classifier.network, program=program), self.classifier.domain)
+
+def _median(seen: Tensor) -> Tensor:
+    return seen.double().median(0).values.to(seen.dtype)

@@ -14,6 +14,7 @@ class Activations:
     """The runs of elementwise steps that are each a function of one tensor, their base."""
 
     def __init__(self, program: Program) -> None:
+        self.program = program
         self.base: dict[int, int] = {}
         self.runs: dict[int, list[Step]] = {}
         self.exits = set(program.outputs)  # values that something outside their run reads

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from univbd_onnx.model import quick
 from univbd_onnx.model.network import Network
+from univbd_onnx.model.program import Program
 
 HEAVY_BYTES = 2**21  # for each image; a lighter model's time goes to overheads, not to arithmetic
 _LEAST_COSINE = 0.7
@@ -51,11 +52,15 @@ class Classifier:
             programs.insert(0, quick.in_bfloat16(programs[0], self.device))
         exact = self._trial_gradient()
         for program in programs:
-            version = Classifier(replace(self.network, program=program), self.domain)
+            version = self.running(program)
             with suppress(RuntimeError):  # a kernel may have no bfloat16 form
                 if torch.cosine_similarity(version._trial_gradient(), exact).min() > _LEAST_COSINE:
                     return version
         return self
+
+    def running(self, program: Program) -> "Classifier":
+        """This classifier with another program."""
+        return Classifier(replace(self.network, program=program), self.domain)
 
     def _trial_gradient(self) -> Tensor:
         pixels = torch.rand(2, *self.shape, generator=torch.Generator().manual_seed(0)).to(self.device)

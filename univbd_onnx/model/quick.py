@@ -98,8 +98,8 @@ def _unrounded(program: Program) -> Iterator[Step]:
         if step.node.op_type == "DequantizeLinear" and before and before.node.op_type == "QuantizeLinear":
             settings = before.inputs[1:] + step.inputs[1:]
             if _scalars(program, settings) and not program.live.keys() & settings:
-                ends = program.run({before.inputs[0]: torch.tensor([-1e30, 0, 1, 1e30])}, [before, step])
-                low, _, _, high = ends[step.outputs[0]].tolist()
+                ends = program.run({before.inputs[0]: torch.tensor([-1e30, 1e30])}, [before, step])
+                low, high = ends[step.outputs[0]].tolist()
                 if low < high:
                     yield replace(step, call=partial(F.hardtanh, min_val=low, max_val=high), inputs=before.inputs[:1])
 

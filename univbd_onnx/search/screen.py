@@ -1,9 +1,8 @@
 """A cheap first look at every class of a model that has too many to search in full."""
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from univbd_onnx.errors import Inconclusive
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter, ascend
 from univbd_onnx.search.executor import State
@@ -24,14 +23,11 @@ class Screen(Margin):
         return state["x"]
 
 
-def early_margins(classifier: Classifier, seed: int, meter: Meter) -> np.ndarray:
+def early_margins(classifier: Classifier, seed: int, meter: Meter) -> Tensor:
     """Every class's margin after those steps, as onnxruntime computes it."""
     probe = Screen(classifier, seed)
     found = [
-        margins(classifier.reference(probe.final_images(state)[:, 0])[:, None], state["target"].cpu())[:, 0].numpy()
+        margins(classifier.reference(probe.final_images(state)[:, 0])[:, None], state["target"].cpu())[:, 0]
         for state in ascend(probe, range(classifier.classes), meter)
     ]
-    if not np.isfinite(early := np.concatenate(found).astype(float)).all():
-        message = "The model gives NaN or infinity on some pictures in its input range, in the screening."
-        raise Inconclusive("non_finite_probe", message, "Check the input range.")
-    return early
+    return torch.cat(found)
