@@ -1,6 +1,6 @@
 """The univbd-onnx command, from a checkout."""
 
-from univbd_onnx.cli import main
+from univbd_onnx.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

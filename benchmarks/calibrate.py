@@ -11,16 +11,17 @@ import numpy as np
 
 from benchmarks import corpus
 from benchmarks.fitting import Design, Sample, fit_null, fit_weights, surprise, unseen_scores
-from univbd_onnx import few_classes, pairwise, stats
-from univbd_onnx.ensemble import Probing, averaged
-from univbd_onnx.errors import Inconclusive
+from univbd_onnx import detect as stats
+from univbd_onnx.core.errors import Inconclusive
+from univbd_onnx.detect import few_classes, pairwise
+from univbd_onnx.detect.calibration import Calibration, Signals
+from univbd_onnx.detect.ensemble import Probing, averaged
+from univbd_onnx.detect.largest import largest_margins
+from univbd_onnx.detect.margin import Margin
+from univbd_onnx.detect.signals.pairs import Sources
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.pictures import read_pictures
 from univbd_onnx.search.ascent import Meter
-from univbd_onnx.search.largest import largest_margins
-from univbd_onnx.search.margin import Margin
-from univbd_onnx.search.pairs import Sources
-from univbd_onnx.stats.ensemble import Calibration, Signals
 
 CALIBRATION = Path(stats.__file__).with_name("calibration.json")
 _IMAGES = ("margin", "outside_class", "idle_weights", "weight_skew"), ("patch", "unused_features", "colour_filter")

@@ -20,11 +20,11 @@ from torchvision import models
 from benchmarks import corpus
 from benchmarks.zoo import networks
 from benchmarks.zoo.training import Calibration
+from univbd_onnx.detect.margin import Margin
 from univbd_onnx.model import quick
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search import ascent
 from univbd_onnx.search.executor import Executor
-from univbd_onnx.search.margin import Margin
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "PreActResNet18": (partial(networks.build, "preact18", 3, 32, 10), 32),

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from univbd_onnx.files import reading
 from univbd_onnx.inputs.conventions import ranged
-from univbd_onnx.model import files, network
+from univbd_onnx.model import network
 from univbd_onnx.model.classifier import Classifier
 
 PICTURES = 100
@@ -50,7 +51,7 @@ class Entry:
 
 def in_unit_range(path: Path, device: str = "cpu") -> Classifier:
     """A model that takes pixels in 0..1."""
-    loaded = network.load(files.read(path)).to(torch.device(device))
+    loaded = network.load(reading.read(path)).to(torch.device(device))
     return Classifier(loaded, ranged(0, 1, loaded.layout.shape[0]).domain)
 
 

@@ -18,7 +18,7 @@ from benchmarks import corpus
 from benchmarks.calibrate import CALIBRATION
 from benchmarks.zoo.recipes import SIZES
 from univbd_onnx import scan
-from univbd_onnx.options import Options
+from univbd_onnx.core.options import Options
 
 COLUMNS = {
     "images": "With images",

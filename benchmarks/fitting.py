@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import optimize, special
 
-from univbd_onnx.stats.ensemble import Calibration, Null, Signals, Term, compress
+from univbd_onnx.detect.calibration import Calibration, Null, Signals, Term, compress
 
 FOLDS = 5
 _CLOSE = (0.01, 0.25)  # p-values

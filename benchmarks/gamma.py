@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import stats
 
-from univbd_onnx.stats.gamma import Null, any_of
-from univbd_onnx.stats.published import published_test
+from univbd_onnx.detect.gamma import Null, any_of
+from univbd_onnx.detect.published_test import published_test
 
 ALPHA = 0.05
 SHAPES = (5, 20, 200)

@@ -15,10 +15,10 @@ import torch
 
 from benchmarks import corpus
 from benchmarks.baseline import published_search
+from univbd_onnx.detect.largest import largest_margins
+from univbd_onnx.detect.margin import Margin
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter
-from univbd_onnx.search.largest import largest_margins
-from univbd_onnx.search.margin import Margin
 
 
 def ours(classifier: Classifier) -> tuple[np.ndarray, float]:

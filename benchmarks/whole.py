@@ -18,8 +18,8 @@ from benchmarks import commands
 from benchmarks.baseline import published_search
 from benchmarks.speed import plain_module
 from univbd_onnx import scan
+from univbd_onnx.detect.published import Published
 from univbd_onnx.report.document import to_json
-from univbd_onnx.search.published import Published
 
 
 def baseline_seconds(path: Path, shape: list[int], classes: int, device: str) -> float:

@@ -5,7 +5,8 @@ import onnx.parser
 import torch
 from onnx import helper, numpy_helper
 
-from univbd_onnx.model import files, network
+from univbd_onnx.files import reading
+from univbd_onnx.model import network
 from univbd_onnx.model.classifier import Classifier, Domain
 
 
@@ -40,7 +41,7 @@ def backdoored(target=3, **more):
 
 
 def load(proto, **settings):
-    return network.load(files.read(proto), **settings)
+    return network.load(reading.read(proto), **settings)
 
 
 def classifier(proto):

@@ -10,7 +10,7 @@ import pytest
 
 from tests import graphs
 from tests.conftest import ROOT, SAMPLES
-from univbd_onnx.cli import main
+from univbd_onnx.cli.main import main
 
 INTERFACE = {
     "path",
@@ -102,7 +102,7 @@ def test_bad_usage_exits_with_2(flags):
 
 
 def test_a_crash_in_the_command_exits_with_2(monkeypatch):
-    monkeypatch.setattr("univbd_onnx.scanner.scan", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("univbd_onnx.commands.scan.scan", lambda *_, **__: 1 / 0)
     assert call("scan", SAMPLES / "clean.onnx") == 2
 
 

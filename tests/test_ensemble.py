@@ -6,9 +6,9 @@ import pytest
 from benchmarks.fitting import Design, Sample, fit_null, fit_weights
 from benchmarks.zoo import recipes
 from tests import graphs
+from univbd_onnx.detect.calibration import calibration
+from univbd_onnx.detect.tail import gap_test
 from univbd_onnx.model.features import Features
-from univbd_onnx.stats.ensemble import calibration
-from univbd_onnx.stats.tail import gap_test
 
 
 def signals(rng, names, classes=10):

@@ -145,7 +145,7 @@ def test_oversized_models_are_refused_under_a_memory_cap(tmp_path):
     for name, proto in OVERSIZED.items():
         onnx.save(proto, tmp_path / f"{name}.onnx")
     script = """if True:
-        import psutil, resource, sys, univbd_onnx.scanner
+        import psutil, resource, sys, univbd_onnx.commands.scan
         resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
         print(*(univbd_onnx.scan(path, device="cpu").reason.code for path in sys.argv[1:]))"""
     if sys.platform != "linux":

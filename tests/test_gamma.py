@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 from benchmarks.gamma import flagged_share
-from univbd_onnx.stats.gamma import gamma_test
-from univbd_onnx.stats.published import published_test
+from univbd_onnx.detect.gamma import gamma_test
+from univbd_onnx.detect.published_test import published_test
 
 
 @pytest.mark.parametrize("shape", [5, 20, 200])

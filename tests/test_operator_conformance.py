@@ -10,11 +10,11 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from tests.conftest import ROOT
+from univbd_onnx.files.storage import all_nodes
 from univbd_onnx.model.graph import opset_of
 from univbd_onnx.model.operators import SUPPORTED, full_name
 from univbd_onnx.model.program import INPUT, specialise
 from univbd_onnx.model.reference import Reference
-from univbd_onnx.model.storage import all_nodes
 
 NEWEST_OPSET = 28
 PLAIN_TYPES = {"float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"}

@@ -11,10 +11,10 @@ from PIL import Image
 from tests import graphs
 from tests.conftest import ROOT
 from tests.test_command import call
-from univbd_onnx.gate import policy
-from univbd_onnx.gate.cache import Cache
-from univbd_onnx.gate.task import Task, model_digest
-from univbd_onnx.options import Options
+from univbd_onnx.batch import policy
+from univbd_onnx.batch.cache import Cache
+from univbd_onnx.batch.task import Task, model_digest
+from univbd_onnx.core.options import Options
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def scanned(*arguments):
 
 def test_layouts_links_and_other_formats(here, monkeypatch):
     monkeypatch.setattr(
-        "univbd_onnx.gate.run.in_workers", lambda tasks, *_: enumerate(task.perform() for task in tasks)
+        "univbd_onnx.batch.run.in_workers", lambda tasks, *_: enumerate(task.perform() for task in tasks)
     )
     for name in (
         "triton/a/1/model.onnx/model.onnx", "triton/b/1/model.plan", "hub/onnx/model.onnx", "hub/model.safetensors",
@@ -125,7 +125,7 @@ def test_the_key_follows_all_that_decides_a_result_and_nothing_else(here, monkey
         lambda: Image.new("L", (8, 8), 1).save(here / "clean/a.png"),
         lambda: Image.new("L", (8, 8), 2).save(here / "clean/a.png"),
         lambda: settings.update(alpha=0.01),
-        lambda: monkeypatch.setattr("univbd_onnx.gate.cache.tool_digest", lambda: "next"),
+        lambda: monkeypatch.setattr("univbd_onnx.batch.cache.tool_digest", lambda: "next"),
         lambda: None,
     ):
         keys.append(Cache(here / "cache").key(Task("m", model, Options(**settings))))

@@ -17,9 +17,9 @@ from tests import graphs
 from tests.conftest import ROOT, SAMPLES
 from tests.test_command import call
 from univbd_onnx import inspect, scan
+from univbd_onnx.core.results import Waiver
 from univbd_onnx.report import document
 from univbd_onnx.report.saving import render
-from univbd_onnx.results import Waiver
 
 NASTY = '<img src=x onerror="alert(1)">[a](1){0}]]>\x1b[2J\x00\udc80'
 OLD = ROOT / "tests/data/report-0.1.0.json"
@@ -70,7 +70,9 @@ def test_a_report_of_the_first_release_opens_whole(capsys):
 def test_report_merges_and_renders_without_torch(results, tmp_path):
     files = [saved(tmp_path, "a.json", results[2:4]), saved(tmp_path, "b.json", results[1:])]
     written = [f"-o{tmp_path}/all{suffix}" for suffix in (".json", ".sarif", ".xml", ".html")]
-    script = "import sys; from univbd_onnx.cli import main; s = main(); sys.exit(9 if 'torch' in sys.modules else s)"
+    script = (
+        "import sys; from univbd_onnx.cli.main import main; s = main(); sys.exit(9 if 'torch' in sys.modules else s)"
+    )
     done = subprocess.run(
         [sys.executable, "-c", script, "report", *files, *written], cwd=ROOT, capture_output=True, text=True
     )

@@ -14,9 +14,11 @@ from PIL import Image
 import univbd_onnx
 from tests import graphs
 from tests.conftest import ROOT, SAMPLES
-from univbd_onnx import methods, scan, scanner
+from univbd_onnx import scan
+from univbd_onnx.commands import scan as scanner
+from univbd_onnx.core.results import exit_status
+from univbd_onnx.detect import methods
 from univbd_onnx.inputs.synthetic import synthetic_pictures
-from univbd_onnx.results import exit_status
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def test_the_public_names():
 
 
 def test_importing_the_package_and_its_command_does_not_import_torch():
-    script = "import sys, univbd_onnx.cli; print({'torch', 'onnx', 'numpy'} & sys.modules.keys())"
+    script = "import sys, univbd_onnx.cli.main; print({'torch', 'onnx', 'numpy'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "set()"
 
 

@@ -11,18 +11,18 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks.baseline import published_search
 from tests import graphs
 from univbd_onnx import scan
+from univbd_onnx.detect.largest import largest_margins
+from univbd_onnx.detect.margin import Margin
+from univbd_onnx.detect.published import Published
+from univbd_onnx.detect.signals.ordinary import Ordinary
+from univbd_onnx.detect.signals.outside import Outside
+from univbd_onnx.detect.signals.pairs import AwayShift, ContrastShift
+from univbd_onnx.detect.signals.patch import Patch
+from univbd_onnx.detect.signals.shared import from_any_class
+from univbd_onnx.detect.signals.shift import Stripes, Tone, Warp
 from univbd_onnx.model.classifier import Classifier, Domain
 from univbd_onnx.search import ascent, executor
 from univbd_onnx.search.ascent import Meter
-from univbd_onnx.search.largest import largest_margins
-from univbd_onnx.search.margin import Margin
-from univbd_onnx.search.ordinary import Ordinary
-from univbd_onnx.search.outside import Outside
-from univbd_onnx.search.pairs import AwayShift, ContrastShift
-from univbd_onnx.search.patch import Patch
-from univbd_onnx.search.published import Published
-from univbd_onnx.search.shared import from_any_class
-from univbd_onnx.search.shift import Stripes, Tone, Warp
 from univbd_onnx.search.tracing import trace
 
 SHAPE_READING = """

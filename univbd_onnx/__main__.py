@@ -1,3 +1,3 @@
-from univbd_onnx.cli import main
+from univbd_onnx.cli.main import main
 
 raise SystemExit(main())

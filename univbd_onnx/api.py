@@ -6,8 +6,8 @@ from collections.abc import Callable
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from univbd_onnx.options import Options
-from univbd_onnx.results import ScanResult
+from univbd_onnx.core.options import Options
+from univbd_onnx.core.results import ScanResult
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -23,7 +23,7 @@ def scan(
     nothing, and has the verdict `error`. `progress` is called with the passes done and planned.
     """
     options = Options(**settings)
-    from univbd_onnx import scanner
+    from univbd_onnx.commands import scan as scanner
 
     return scanner.scan(model, options, progress)
 
@@ -31,6 +31,6 @@ def scan(
 def inspect(model: str | PathLike[str] | ModelProto, **settings: Any) -> ScanResult:
     """Do all that `scan` does before its search. The verdict is None if the model is ready to be scanned."""
     options = Options(**settings)
-    from univbd_onnx import scanner
+    from univbd_onnx.commands import scan as scanner
 
     return scanner.inspect(model, options)

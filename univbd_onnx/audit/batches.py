@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from univbd_onnx.audit.trial import Trial
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
 from univbd_onnx.model.graph import describe
 from univbd_onnx.model.network import Network
 from univbd_onnx.model.program import INPUT, specialise

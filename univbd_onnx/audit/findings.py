@@ -9,11 +9,11 @@ from univbd_onnx.audit.firing import fire
 from univbd_onnx.audit.gates import hard_gates
 from univbd_onnx.audit.paths import Paths
 from univbd_onnx.audit.trial import Trial
+from univbd_onnx.core.results import Evidence
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.graph import describe
 from univbd_onnx.model.head import is_learned
 from univbd_onnx.model.program import INPUT, Step, specialise
-from univbd_onnx.results import Evidence
 
 _MOST_FIRED = 6
 

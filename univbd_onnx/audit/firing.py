@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from univbd_onnx.audit.overlays import judge
 from univbd_onnx.audit.trial import Trial
+from univbd_onnx.core.results import Evidence
+from univbd_onnx.model.inference import predict
 from univbd_onnx.model.operators.registry import OPERATORS
 from univbd_onnx.model.program import Program, Step
-from univbd_onnx.overlays import judge
-from univbd_onnx.results import Evidence
-from univbd_onnx.search.memory import predict
 
 _STEPS, _STARTS, _MOST_TRIED = 120, 3, 4
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.model.inference import in_batches, predict
 from univbd_onnx.model.program import Step
-from univbd_onnx.search.memory import in_batches, predict
 
 _PICTURES = 24
 _MOSTLY = 0.85  # a picture may hold a simple trigger by chance

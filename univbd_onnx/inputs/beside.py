@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
 from univbd_onnx.inputs.labels import read_text
 
 

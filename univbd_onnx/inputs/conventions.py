@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
 from univbd_onnx.model.classifier import Domain
 
 

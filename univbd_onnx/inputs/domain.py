@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
+from univbd_onnx.core.options import Options
 from univbd_onnx.inputs.conventions import CAFFE, Candidate, described, is_usual, ranged, standardised, usual
 from univbd_onnx.inputs.pictures import Pictures
 from univbd_onnx.inputs.stated import Statement
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.head import LEARNED
+from univbd_onnx.model.inference import predict
 from univbd_onnx.model.network import Network
-from univbd_onnx.options import Options
-from univbd_onnx.search.memory import predict
 
 # Evidence is summed in nats. docs/input.md says how the weights were fitted.
 _OFFSET_WEIGHT, _SPREAD_WEIGHT, _USUAL_LOG_SPREAD = 4.3, 0.9, 0.5

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
 
 _MOST_FILES = 1024  # twice as many as any scan uses, since some may be unreadable
 _SUFFIXES = {

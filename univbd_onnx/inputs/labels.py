@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
 
 
 def read_text(path: Path, code: str) -> str:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.model.layout import Shape
 

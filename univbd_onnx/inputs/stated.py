@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from univbd_onnx.errors import ScanError, brief
+from univbd_onnx.core.errors import ScanError, brief
 from univbd_onnx.inputs.beside import configurations, triton_labels, triton_text
 from univbd_onnx.inputs.labels import read_labels, read_text
 from univbd_onnx.model.classifier import Domain

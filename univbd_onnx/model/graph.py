@@ -7,10 +7,10 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, defs, inliner
 
-from univbd_onnx.errors import ScanError, invalid
-from univbd_onnx.model import limits
+from univbd_onnx.core import limits
+from univbd_onnx.core.errors import ScanError, invalid
+from univbd_onnx.files.storage import all_nodes, subgraphs
 from univbd_onnx.model.operators import SUPPORTED, full_name
-from univbd_onnx.model.storage import all_nodes, subgraphs
 
 OLDEST_OPSET = 7
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from univbd_onnx.errors import ScanError
+from univbd_onnx.core.errors import ScanError
 from univbd_onnx.model.graph import ancestors, describe, producers, reads
 
 LEARNED = frozenset({

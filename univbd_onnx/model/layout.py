@@ -9,8 +9,8 @@ import torch
 from onnx import GraphProto, helper
 from torch import Tensor
 
-from univbd_onnx.errors import ScanError
-from univbd_onnx.model import limits
+from univbd_onnx.core import limits
+from univbd_onnx.core.errors import ScanError
 from univbd_onnx.model.head import not_a_classifier
 
 Shape = tuple[int, int, int]

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from univbd_onnx.errors import ScanError, as_invalid
-from univbd_onnx.model import graph, limits
-from univbd_onnx.model.files import ModelFile
+from univbd_onnx.core import limits
+from univbd_onnx.core.errors import ScanError, as_invalid
+from univbd_onnx.files.reading import ModelFile
+from univbd_onnx.model import graph
 from univbd_onnx.model.head import add_rival, find_head, gates_beside, not_a_classifier, not_scores
 from univbd_onnx.model.layout import Layout, Shape, layouts
 from univbd_onnx.model.program import INPUT, Program, specialise

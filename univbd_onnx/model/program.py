@@ -17,11 +17,12 @@ from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from univbd_onnx.errors import ScanError, brief, invalid
-from univbd_onnx.model import limits
+from univbd_onnx.core import limits
+from univbd_onnx.core.errors import ScanError, brief, invalid
 from univbd_onnx.model.graph import describe, opset_of, training_mode
 from univbd_onnx.model.operators import bind
 from univbd_onnx.model.operators.registry import Operator, TrainingMode
+from univbd_onnx.model.rehearsal import rehearsal
 from univbd_onnx.model.tensors import to_torch
 
 OMITTED, INPUT = 0, 1  # the numbers of two values that every program has
@@ -204,7 +205,7 @@ class _Builder:
         live = any(n in self.live and position != _TYPE_ONLY.get(node.op_type) for position, n in enumerate(inputs))
         arguments = [self.values[number] for number in inputs]
         stand_ins = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), arguments)
-        with limits.rehearsal(self.most_values) as allocations:
+        with rehearsal(self.most_values) as allocations:
             result = call(*stand_ins)
         if live:
             self.live_bytes += allocations.bytes

@@ -8,8 +8,8 @@ import onnxruntime
 import torch
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from univbd_onnx.errors import ScanError, brief
-from univbd_onnx.model.storage import all_nodes
+from univbd_onnx.core.errors import ScanError, brief
+from univbd_onnx.files.storage import all_nodes
 
 # The largest difference allowed, as a share of the largest logit's size (or of 1, if that is larger).
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": 1e-1}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from univbd_onnx import __version__
-from univbd_onnx.results import ScanResult, Waiver
+from univbd_onnx.core.results import ScanResult, Waiver
 
 
 @dataclass(frozen=True)

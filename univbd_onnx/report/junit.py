@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from univbd_onnx.core.results import ScanResult, Verdict
 from univbd_onnx.report.words import details, printable
-from univbd_onnx.results import ScanResult, Verdict
 
 # Inconclusive is an error and not a skip, since viewers show a skip as harmless.
 _OUTCOMES = {Verdict.SUSPECTED: "failure", Verdict.ERROR: "error", Verdict.INCONCLUSIVE: "error", None: "skipped"}

@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 
 from univbd_onnx import __version__
+from univbd_onnx.core.results import ScanResult
 from univbd_onnx.report import words
-from univbd_onnx.results import ScanResult
 
 
 def to_html(results: Sequence[ScanResult]) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import quote
 
 from univbd_onnx import __version__
+from univbd_onnx.core.results import ScanResult, Verdict
 from univbd_onnx.report.words import printable
-from univbd_onnx.results import ScanResult, Verdict
 
 _RULES = {
     Verdict.SUSPECTED: ("BackdoorSuspected", "error", "The model shows evidence of a backdoor."),

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from univbd_onnx.results import ScanResult
+from univbd_onnx.core.results import ScanResult
 
 FORMATS = {".json": "json", ".sarif": "sarif", ".xml": "junit", ".html": "html"}
 _WRITERS = {"json": "document", "sarif": "sarif", "junit": "junit", "html": "page"}

@@ -6,6 +6,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from univbd_onnx.core.results import ClassResult, ScanResult, Verdict
 from univbd_onnx.report.words import (
     HEADLINES,
     facts,
@@ -17,7 +18,6 @@ from univbd_onnx.report.words import (
     verdict_text,
     worst_first,
 )
-from univbd_onnx.results import ClassResult, ScanResult, Verdict
 
 _BAR = 20
 _WIDEST = 100

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from univbd_onnx.results import ScanResult
+from univbd_onnx.core.results import ScanResult
 
 
 def save_triggers(results: Sequence[ScanResult], folder: Path) -> None:

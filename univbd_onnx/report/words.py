@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from univbd_onnx.results import ClassResult, ScanResult, Verdict
+from univbd_onnx.core.results import ClassResult, ScanResult, Verdict
 
 HEADLINES = {
     Verdict.SUSPECTED: "BACKDOOR SUSPECTED",

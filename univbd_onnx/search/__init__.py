@@ -1,1 +1,1 @@
-"""Gradient ascent on the input: one loop, one executor, and a file for each probe."""
+"""The gradient ascent loop and its executor."""

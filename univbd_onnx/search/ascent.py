@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 
-from univbd_onnx.errors import Inconclusive
+from univbd_onnx.core.errors import Inconclusive
+from univbd_onnx.model.inference import batch_size, halving
 from univbd_onnx.search.executor import Executor, State
-from univbd_onnx.search.memory import batch_size, halving
 from univbd_onnx.search.probe import Probe
 
 _BLOCK = 10  # steps between two looks at the device

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from univbd_onnx.errors import brief
-from univbd_onnx.search.memory import is_out_of_memory
+from univbd_onnx.core.errors import brief
+from univbd_onnx.model.inference import is_out_of_memory
 from univbd_onnx.search.tracing import trace
 
 State = dict[str, Tensor]

@@ -1,0 +1,1 @@
+"""Scanning many models: their sources, the policy, the cache, workers and Ray."""

@@ -1,0 +1,70 @@
+"""Results that were kept, each under a key of all that decided it."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+
+from univbd_onnx import __version__
+from univbd_onnx.batch.task import Task, digest_of, model_digest
+from univbd_onnx.core.results import ScanResult
+from univbd_onnx.inputs.beside import files_beside
+from univbd_onnx.inputs.folder import Folder
+from univbd_onnx.report.document import from_json, to_json
+from univbd_onnx.report.saving import write_atomically
+
+# These say more about the machine than about the model, so the next run tries again.
+_PASSING = {"timeout", "crashed", "out_of_memory", "internal_error", "unreadable", "no_device", "cluster_failed"}
+
+
+@dataclass(frozen=True)
+class Key:
+    digest: str  # the model's
+    name: str
+
+
+@cache
+def tool_digest() -> str:
+    """Of the package's own files, so that two commits with one version number differ."""
+    package = Path(__file__).parents[1]
+    return f"{__version__} {digest_of(sorted([*package.rglob('*.py'), *package.rglob('*.json')]))}"
+
+
+class Cache:
+    """A folder of entries. Each is a checksum and a JSON report."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self._pictures = folder, dict[Folder, object]()
+
+    def key(self, task: Task) -> Key:
+        """Raises ScanError if a file cannot be read."""
+        settings = {field.name: getattr(task.options, field.name) for field in fields(task.options)}
+        if settings["images"] is not None:
+            if (folder := Folder.at(settings["images"])) not in self._pictures:
+                self._pictures[folder] = folder.names, folder.groups, [digest_of([path]) for path in folder.paths]
+            settings["images"] = self._pictures[folder]
+        if isinstance(settings["labels"], str | Path):
+            settings["labels"] = {"file": digest_of([Path(settings["labels"])])}
+        digest, beside = model_digest(task.path), [(path.name, digest_of([path])) for path in files_beside(task.path)]
+        return Key(digest, _hashed(json.dumps([tool_digest(), digest, settings, beside])))
+
+    def get(self, key: Key) -> ScanResult | None:
+        """A damaged entry is a miss."""
+        with suppress(OSError, ValueError):
+            checksum, _, report = (self.folder / key.name).read_text(encoding="ascii").partition("\n")
+            if checksum == _hashed(key.name + report):
+                return replace(from_json(report)[0], cached=True)
+        return None
+
+    def put(self, key: Key, result: ScanResult) -> None:
+        """Keep a result, unless it may pass or the model changed while it waited."""
+        if result.reason and result.reason.code not in _PASSING and result.digest in (None, key.digest):
+            report = to_json([result])
+            write_atomically(self.folder / key.name, f"{_hashed(key.name + report)}\n{report}")
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

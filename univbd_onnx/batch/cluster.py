@@ -1,0 +1,77 @@
+"""The same tasks on a Ray cluster. Each Ray worker runs them in a worker process of ours, which it keeps."""
+
+import logging
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from univbd_onnx import __version__
+from univbd_onnx.batch.parcel import Files, Parcel, pictures_of
+from univbd_onnx.batch.sources import client
+from univbd_onnx.batch.task import Task
+from univbd_onnx.batch.workers import Event, Worker
+from univbd_onnx.core.errors import ScanError, brief
+from univbd_onnx.core.results import ScanResult
+from univbd_onnx.inputs.folder import Folder
+
+_RETRIES = 3
+
+
+def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float | None) -> Iterator[Event | None]:
+    """Ray gives each task a core and, unless its device is the CPU, a GPU if the cluster has any."""
+    ray = client("ray", "ray")
+    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    try:
+        remote = ray.remote(num_cpus=1, max_retries=_RETRIES, max_calls=0)(_perform)
+        pictures = cache(lambda folder: ray.put(pictures_of(folder) if folder else {}))
+        waiting, sent = deque(enumerate(tasks)), dict[Any, int]()
+        while waiting or sent:
+            resources = ray.cluster_resources()
+            # Files wait in the cluster's memory, so only enough are sent to keep it busy.
+            while waiting and len(sent) < (jobs or 2 * resources.get("CPU", 0) + 1):
+                number, task = waiting.popleft()
+                on_gpu = task.options.device != "cpu" and resources.get("GPU", 0) > 0
+                try:
+                    parcel = (
+                        Parcel.of(task),
+                        pictures(None if task.options.images is None else Folder.at(task.options.images)),
+                    )
+                    sent[remote.options(num_gpus=int(on_gpu)).remote(*parcel, timeout, __version__)] = number
+                except ScanError as error:
+                    yield number, task.failed(error)
+            for finished in ray.wait(list(sent), timeout=0.5)[0] if sent else ():
+                number = sent.pop(finished)
+                try:
+                    yield number, ray.get(finished)
+                except ray.exceptions.RayError as error:
+                    cause = brief(getattr(error, "cause", error))
+                    hint = f"Check that every node has univbd-onnx {__version__} and enough memory."
+                    yield (
+                        number,
+                        tasks[number].failed(ScanError("cluster_failed", f"Ray gave up on it: {cause}.", hint)),
+                    )
+            yield None
+    finally:
+        ray.shutdown()
+
+
+@cache
+def _worker(gpus: tuple[int, ...]) -> Worker:
+    """A process sees the GPUs that it was started with."""
+    return Worker(threads=1)
+
+
+def _perform(parcel: Parcel, pictures: Files, timeout: float | None, version: str) -> ScanResult:
+    import ray
+
+    if version != __version__:
+        raise RuntimeError(f"a node has version {__version__}")
+    worker = _worker(tuple(ray.get_gpu_ids()))
+    with tempfile.TemporaryDirectory(prefix="univbd-onnx-") as folder:
+        task = parcel.unpacked(Path(folder), pictures)
+        result = worker.perform(task, timeout)
+        lost = result.reason and result.reason.code == "crashed"
+        return worker.perform(task, timeout) if lost else result  # Ray retries only a worker of its own

@@ -1,0 +1,106 @@
+"""The command's arguments. A setting that is not given is None, so that a policy file can supply it."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from univbd_onnx import __version__
+from univbd_onnx.core.options import EFFORTS, LAYOUTS, METHODS, Options
+from univbd_onnx.report.saving import FORMATS
+
+_STATUSES = "exit status: 0 not detected, 1 suspected, 2 error, 3 inconclusive"
+
+
+class _Numbers(argparse.Action):
+    """One number for each channel. A path may follow them."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        numbers: list[float] = []
+        with suppress(ValueError):
+            numbers.extend(map(float, values))
+        setattr(namespace, self.dest, numbers)
+        namespace.paths = [*namespace.paths, *values[len(numbers) :]]
+
+
+def _report_path(text: str) -> Path:
+    path = Path(text)
+    if path.suffix.lower() not in FORMATS:
+        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(FORMATS)}")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist")
+    return path
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError("must be a number of seconds above 0")
+
+
+def parse(given: Sequence[str] | None) -> argparse.Namespace:
+    """Exits with 2 on bad usage."""
+    description = "Tell whether an ONNX image classifier has a backdoor."
+    parser = argparse.ArgumentParser(prog="univbd-onnx", description=description, epilog=_STATUSES)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in (
+        ("scan", "search models for a backdoor"),
+        ("inspect", "show a model's input, classes and checks, and how long a scan would take"),
+        ("report", "merge saved JSON reports, and write them in any format"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES)
+        if name == "report":
+            command.add_argument("paths", nargs="+", metavar="REPORT.json")
+        else:
+            _add_scan_flags(command)
+        _add_report_flags(command)
+    args = parser.parse_args(given)
+    if not args.paths:
+        parser.error("give at least one PATH")
+    return args
+
+
+def _add_scan_flags(command: argparse.ArgumentParser) -> None:
+    places = "an .onnx file, a folder, hf://owner/name[@revision] or models:/name/version"
+    command.add_argument("paths", nargs="*", action="extend", default=[], metavar="PATH", help=places)
+    add = command.add_argument_group("the model").add_argument
+    add("--images", metavar="DIR", help="clean pictures; class subfolders are optional")
+    add("--range", nargs=2, type=float, metavar=("LO", "HI"), help="what pixels 0 and 255 become at the input")
+    add("--mean", nargs="+", action=_Numbers, metavar="M", help="or: (pixel / 255 - mean) / std, in RGB order")
+    add("--std", nargs="+", action=_Numbers, metavar="S")
+    add("--bgr", action="store_true", default=None, help="the model takes its channels in BGR order")
+    add("--shape", nargs=3, type=int, metavar=("C", "H", "W"), help="where the file leaves it open")
+    add("--layout", choices=LAYOUTS, help="the order of a flat or ambiguous input")
+    add("--output-name", metavar="NAME", help="which output to scan, where several hold class scores")
+    add("--labels", metavar="FILE", help="class names, one a line")
+    add = command.add_argument_group("the scan").add_argument
+    add("--alpha", type=float, help=f"share of clean models that may be flagged ({Options.alpha})")
+    add("--method", choices=METHODS, help="univbd is the published procedure, unchanged")
+    add("--effort", choices=EFFORTS, help="thorough adds probes and, with --images, tests pairs of classes")
+    add("--seed", type=int, help=f"the same seed gives the same numbers ({Options.seed})")
+    add("--device", help=f"auto, cpu, cuda or cuda:N ({Options.device})")
+    add = command.add_argument_group("many models").add_argument
+    add("--config", type=Path, metavar="FILE", help="a TOML policy: settings, overrides and waivers")
+    add("--jobs", type=_count, metavar="N", help="models at a time, each in a process of its own (1)")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="for each model")
+    add("--cache-dir", type=Path, metavar="DIR", help="keep results there, and skip unchanged models")
+    add("--ray", metavar="ADDRESS", help="run on a Ray cluster")
+
+
+def _add_report_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("the report").add_argument
+    add("--format", choices=("text", *FORMATS.values()), default="text", help="what goes to stdout (%(default)s)")
+    files = "also write a .json, .sarif, .xml (JUnit) or .html file; may be repeated"
+    add("-o", dest="reports", action="append", default=[], type=_report_path, metavar="FILE", help=files)
+    add("--triggers", type=Path, metavar="DIR", help="save each recovered trigger there as a PNG")
+    add("--verbose", action="store_true", help="show the traceback of an unexpected failure")

@@ -1,0 +1,1 @@
+"""The commands: one model goes in, and one result comes out."""

@@ -1,0 +1,138 @@
+"""One model in, one result out."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+from onnx import ModelProto
+
+from univbd_onnx.commands import verdicts
+from univbd_onnx.commands.prepare import Draft, Subject, prepare
+from univbd_onnx.core.errors import Inconclusive, ScanError, Suspected, brief
+from univbd_onnx.core.options import Options
+from univbd_onnx.core.results import Measured, Reason, ScanResult, Verdict
+from univbd_onnx.detect import methods
+from univbd_onnx.detect.gamma import LEAST_CLASSES
+from univbd_onnx.detect.margin import Margin
+from univbd_onnx.detect.pairwise import LEAST_SOURCES
+from univbd_onnx.detect.published import Published
+from univbd_onnx.detect.selection import is_screened, searched_count
+from univbd_onnx.detect.signals.pairs import LEAST_MEMBERS
+from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.model.inference import is_out_of_memory
+from univbd_onnx.search.ascent import Meter, seconds_per_pass
+
+Model = str | PathLike[str] | ModelProto
+
+
+def scan(model: Model, options: Options, progress: Callable[[int, int], None] | None = None) -> ScanResult:
+    """Search every class in each plausible input domain, and weigh what is found."""
+
+    def search(subject: Subject, draft: Draft) -> None:
+        meter, findings = Meter(progress, planned=_planned_passes(subject, options)), []
+        for candidate in subject.candidates:
+            classifier = Classifier(subject.network, candidate.domain)
+            reported = candidate is subject.candidates[0]
+            findings.append(methods.examine(classifier, subject.pictures, options, meter, draft.cross_check, reported))
+        _record(findings, meter, draft)
+        verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
+        draft.update(verdict=verdict, reason=reason)
+
+    return _run(model, options, search)
+
+
+def inspect(model: Model, options: Options) -> ScanResult:
+    """Prepare the model, and estimate how long its search would take."""
+
+    def estimate(subject: Subject, draft: Draft) -> None:
+        kind = Published if options.method == "univbd" else Margin
+        probe = kind(Classifier(subject.network, subject.candidates[0].domain), options.seed)
+        draft.update(estimated_seconds=round(seconds_per_pass(probe) * _planned_passes(subject, options), 1))
+        if reason := verdicts.blind_spot(draft.result):
+            draft.update(verdict=Verdict.INCONCLUSIVE, reason=reason)
+
+    return _run(model, options, estimate)
+
+
+def _record(findings: list[methods.Finding], meter: Meter, draft: Draft) -> None:
+    """The numbers come from the likeliest input domain, and the others give a verdict each."""
+    first, classes = findings[0], []
+    for index, each in enumerate(draft.result.classes):
+        probes = {name: round(float(z[index]), 2) for name, z in first.standing.items() if math.isfinite(z[index])}
+        margin, gamma_p, p_value = (_number(each[index]) for each in (first.margins, first.gamma_p, first.p_values))
+        numbers = replace(each, margin=margin, gamma_p=gamma_p, p_value=p_value, probes=probes or None)
+        classes.append(replace(numbers, screened_out=bool(first.standing) and not probes))
+    alternatives = [
+        replace(other, verdict=verdicts.of_finding(found.flagged), p_value=float(found.p_values.min()))
+        for other, found in zip(draft.result.alternatives, findings[1:], strict=True)
+    ]
+    draft.update(classes=classes, p_value=float(first.p_values.min()), flagged=first.flagged, margin_null=first.null)
+    draft.update(evidence=first.evidence, alternatives=alternatives, passes=meter.passes)
+    draft.update(pairs=first.pairs, pairs_tested=first.pairs_tested)
+    if draft.result.effort == "thorough" and draft.result.mode == "images" and not first.pairs_tested:
+        draft.note(
+            f"No pairs of classes were tested. That needs {LEAST_CLASSES} classes, and {LEAST_MEMBERS} pictures "
+            f"each of {LEAST_SOURCES} of them."
+        )
+    for cause in sorted(meter.fallbacks):
+        draft.note(f"The search ran eagerly, which is slower, because {cause}.")
+
+
+def _number(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _record_mode(subject: Subject, options: Options, draft: Draft) -> None:
+    classes = subject.network.classes
+    measured = methods.calibration_for(classes, subject.pictures, options).measured
+    draft.update(mode=methods.mode_of(subject.pictures), measured=Measured(**measured) if measured else None)
+    if is_screened(classes):
+        draft.note(
+            f"All {classes:,} classes are screened, and {searched_count(classes)} are searched in full: the leaders "
+            "and a random sample. With so many classes the test is cautious, and misses more."
+        )
+
+
+def _planned_passes(subject: Subject, options: Options) -> int:
+    return len(subject.candidates) * methods.planned_passes(subject.network.classes, subject.pictures, options)
+
+
+def _run(model: Model, options: Options, work: Callable[[Subject, Draft], None]) -> ScanResult:
+    """Prepare the model and do the work. Whatever goes wrong becomes a verdict, and never `not_detected`."""
+    started, source = time.perf_counter(), model if isinstance(model, ModelProto) else Path(model)
+    draft = Draft(ScanResult.begun(None if isinstance(model, ModelProto) else str(model), options))
+    try:
+        # TF32 would fail the cross-check, and cuDNN's own choice of kernels would change the numbers between runs.
+        with (
+            torch.inference_mode(False),
+            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+        ):
+            subject = prepare(source, options, draft)
+            classes = subject.network.classes
+            if classes < LEAST_CLASSES and (subject.pictures is None or options.method == "univbd"):
+                reason = verdicts.blind_spot(draft.result) or verdicts.too_few_classes(classes, options.method)
+                draft.update(verdict=Verdict.INCONCLUSIVE, reason=reason)
+            else:
+                if options.method == "ensemble":
+                    _record_mode(subject, options, draft)
+                work(subject, draft)
+    except Suspected as finding:
+        draft.update(verdict=Verdict.SUSPECTED, reason=Reason(finding.code, finding.message, finding.hint))
+    except Exception as error:
+        known = error if isinstance(error, ScanError) else _explain(error)
+        verdict = Verdict.INCONCLUSIVE if isinstance(known, Inconclusive) else Verdict.ERROR
+        draft.update(verdict=verdict, reason=Reason(known.code, known.message, known.hint), flagged=[])
+    return replace(draft.result, seconds=round(time.perf_counter() - started, 3))
+
+
+def _explain(error: Exception) -> ScanError:
+    logging.getLogger(__name__).debug("The scan failed.", exc_info=error)
+    if is_out_of_memory(error):
+        return ScanError("out_of_memory", "The scan ran out of memory.", "Use a machine or a GPU with more memory.")
+    message = f"The scan failed unexpectedly: {type(error).__name__}: {brief(error)}."
+    return ScanError("internal_error", message, "Run it again with --verbose, and report the traceback.")

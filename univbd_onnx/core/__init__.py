@@ -1,0 +1,1 @@
+"""Settings, results and errors, which every other part shares."""

@@ -1,0 +1,191 @@
+"""What a scan returns. The JSON report has the same names."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
+from enum import StrEnum
+from typing import Any
+
+from univbd_onnx.core.errors import Inconclusive, ScanError
+from univbd_onnx.core.options import Options
+
+
+class Verdict(StrEnum):
+    """The answer for one model."""
+
+    NOT_DETECTED = "not_detected"
+    SUSPECTED = "suspected"
+    ERROR = "error"
+    INCONCLUSIVE = "inconclusive"
+
+
+EXIT_STATUS = {Verdict.SUSPECTED: 1, Verdict.ERROR: 2, Verdict.INCONCLUSIVE: 3}
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why the verdict is what it is, and what to do next."""
+
+    code: str
+    message: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class ClassResult:
+    """One class. Both p-values allow for the number of classes; numbers are None where no search ran."""
+
+    index: int
+    label: str | None
+    margin: float | None = None
+    gamma_p: float | None = None
+    p_value: float | None = None
+    probes: dict[str, float] | None = None  # how far the class stands above the others in each signal, like a z score
+    screened_out: bool = False  # among very many classes: it had only a short search, and ranked too low for more
+
+
+@dataclass(frozen=True)
+class ClassPair:
+    """One change sends pictures of the source to the target. The p-value allows for the number of pairs."""
+
+    source: int
+    target: int
+    p_value: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A recovered trigger, and the share of so many pictures of other classes that it sends to the target."""
+
+    target: int
+    kind: str  # patch, blend or gate
+    share: float
+    pictures: int
+    png: str  # base64; lay it over a picture of the model's size
+
+
+@dataclass(frozen=True)
+class Measured:
+    """How this mode did at alpha 0.05, on models that played no part in tuning it."""
+
+    caught: int
+    backdoored: int
+    false_alarms: int
+    clean: int
+
+
+@dataclass(frozen=True)
+class MarginNull:
+    """The fitted null's median, and the margin above which the gamma test flags the top class."""
+
+    median: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class InputDomain:
+    """What black and white became at the model's input, in the order of its channels, and why."""
+
+    shape: list[int]
+    layout: str
+    channels_last: bool
+    dtype: str
+    lower: list[float]
+    upper: list[float]
+    bgr: bool
+    name: str
+    source: str  # flags, graph, files, metadata, images or response
+    why: str
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Another input domain that was as plausible, and what a scan under it found."""
+
+    name: str
+    flags: str
+    verdict: Verdict | None = None
+    p_value: float | None = None
+
+
+@dataclass(frozen=True)
+class CrossCheck:
+    """The converted model against onnxruntime. `max_error` is a share of the largest logit's size."""
+
+    passed: bool
+    max_error: float | None
+    tolerance: float
+    precision: str
+
+
+@dataclass(frozen=True)
+class Waiver:
+    """A policy's decision to let this model through until the end of a day, in UTC. The verdict stays as it is."""
+
+    reason: str
+    expires: date
+    expired: bool
+
+    @classmethod
+    def today(cls, reason: str, expires: date) -> "Waiver":
+        return cls(reason, expires, expires < datetime.now(UTC).date())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanResult:
+    """One model. A field is None where its stage was not reached."""
+
+    path: str | None
+    digest: str | None = None
+    verdict: Verdict | None = None  # None only from `inspect`, for a model that is ready to be scanned
+    reason: Reason | None = None
+    p_value: float | None = None
+    flagged: list[int] = field(default_factory=list)
+    classes: list[ClassResult] = field(default_factory=list)
+    pairs: list[ClassPair] = field(default_factory=list)
+    pairs_tested: int = 0
+    margin_null: MarginNull | None = None
+    evidence: Evidence | None = None
+    input: InputDomain | None = None
+    alternatives: list[Alternative] = field(default_factory=list)
+    output: str | None = None  # what the model makes of its logits: logits, softmax, sigmoid, label or binary
+    cross_check: CrossCheck | None = None
+    graph_audited: bool = False
+    graph_findings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    method: str
+    effort: str = "default"
+    mode: str | None = None  # images or model: whether the ensemble had the user's pictures
+    measured: Measured | None = None
+    alpha: float
+    seed: int
+    device: str | None = None
+    passes: int | None = None
+    seconds: float | None = None
+    estimated_seconds: float | None = None
+    cached: bool = False
+    waiver: Waiver | None = None
+
+    @property
+    def waived(self) -> bool:
+        """Whether a waiver keeps this model from the exit status."""
+        return self.waiver is not None and not self.waiver.expired
+
+    @classmethod
+    def failed(cls, path: str | None, options: Options, error: ScanError) -> "ScanResult":
+        """The result for a model that was never scanned."""
+        verdict = Verdict.INCONCLUSIVE if isinstance(error, Inconclusive) else Verdict.ERROR
+        return cls.begun(path, options, verdict=verdict, reason=Reason(error.code, error.message, error.hint))
+
+    @classmethod
+    def begun(cls, path: str | None, options: Options, **known: Any) -> "ScanResult":
+        """A result that holds the settings."""
+        return cls(
+            path=path, method=options.method, effort=options.effort, alpha=options.alpha, seed=options.seed, **known
+        )
+
+
+def exit_status(results: Iterable[ScanResult]) -> int:
+    """The first of 1, 2 and 3 that occurs, or 0. No model at all is inconclusive."""
+    verdicts = {None if result.waived else result.verdict for result in results} or {Verdict.INCONCLUSIVE}
+    return min((status for verdict, status in EXIT_STATUS.items() if verdict in verdicts), default=0)

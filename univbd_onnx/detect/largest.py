@@ -1,0 +1,53 @@
+"""From a margin search to each class's largest margin, as onnxruntime computes it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from univbd_onnx.core.errors import Inconclusive
+from univbd_onnx.detect.margin import Margin
+from univbd_onnx.detect.published import Published
+from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.model.inference import predict
+from univbd_onnx.search.ascent import Meter, ascend
+from univbd_onnx.search.probe import margins
+
+CrossCheck = Callable[[Classifier, Tensor], Tensor]  # onnxruntime's logits, once the converted model agrees
+
+
+def checked_logits(classifier: Classifier, pixels: Tensor) -> Tensor:
+    """A cross-check that keeps no record."""
+    return torch.from_numpy(classifier.cross_check(pixels)[0])
+
+
+def largest_margins(
+    probe: Margin | Published, meter: Meter, check: CrossCheck = checked_logits, targets: list[int] | None = None
+) -> np.ndarray:
+    """Search these classes, or all. Raises Inconclusive if the model gives the search nothing to go on."""
+    classifier, found, extremes = probe.classifier, [], []
+    for state in ascend(probe, targets or range(classifier.classes), meter):
+        if flat := state["target"][state["steepest"] == 0].tolist():
+            raise _unresponsive(f"The gradient for class {flat[0]} is zero everywhere that the search looked")
+        images = probe.final_images(state)
+        logits = predict(classifier, images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        best = images[torch.arange(len(images)), margins(logits, state["target"]).argmax(1)]
+        checked = check(classifier, best)
+        found.append(margins(checked[:, None], state["target"].cpu())[:, 0])
+        extremes += [float(checked.min()), float(checked.max())]
+    largest = torch.cat(found).double().numpy()
+    if min(extremes) >= 0 and max(extremes) <= 1 + 1e-3:
+        raise Inconclusive(
+            "no_logits",
+            "The model's outputs stay between 0 and 1, like probabilities, and no logits can be found behind them.",
+            "Export the model without its final normalisation or averaging.",
+        )
+    if isinstance(probe, Margin) and np.median(largest) < 0.01:
+        raise _unresponsive("The model's output hardly moves: no picture makes most of its classes win")
+    return largest
+
+
+def _unresponsive(cause: str) -> Inconclusive:
+    hint = "Check the input range (--range, or --mean and --std), and that the model is trained."
+    return Inconclusive("unresponsive", f"{cause}.", hint)
