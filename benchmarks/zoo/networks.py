@@ -1,19 +1,21 @@
-"""Six small architectures and a full-size one. Each takes pixels (N, C, S, S) in 0..1 and returns logits."""
+"""The zoo's networks. Each is a flat Sequential that takes pixels (N, C, S, S) in 0..1 and returns logits."""
 
 from collections.abc import Callable
 from itertools import pairwise, starmap
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-def _unit(inputs: int, outputs: int, stride: int = 1, kernel: int = 3, groups: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
-
-
-def _pooled_head(width: int, classes: int) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)]
+PRETRAINED = {
+    "resnet18": "resnet18.a1_in1k",
+    "mobilenetv2": "mobilenetv2_100.ra_in1k",
+    "mobilenetv3": "mobilenetv3_small_100.lamb_in1k",
+    "efficientnet": "efficientnet_b0.ra_in1k",
+    "vit_tiny": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "regnet": "regnety_002.pycls_in1k",
+    "convnext": "convnext_atto.d2_in1k",
+}
 
 
 class Sum(nn.Module):
@@ -25,108 +27,143 @@ class Sum(nn.Module):
         return self.main(x) + self.shortcut(x)
 
 
-class _Centre(nn.Module):
+class _Joined(nn.Sequential):
+    """Appends its result to its input's channels."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return (x - 0.45) / 0.25
+        return torch.cat([x, super().forward(x)], 1)
 
 
-def _lenet(channels: int, side: int, classes: int) -> list[nn.Module]:
+class _Standardise(nn.Module):
+    def __init__(self, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.mean, self.std = torch.tensor(mean)[:, None, None], torch.tensor(std)[:, None, None]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class _Tokens(nn.Module):
+    """A vision transformer's patches, class token and positions."""
+
+    def __init__(self, vit: Any) -> None:
+        super().__init__()
+        self.patches, self.token, self.places = vit.patch_embed.proj, vit.cls_token, vit.pos_embed
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.patches(x).flatten(2).transpose(1, 2)
+        return torch.cat([self.token.expand(x.shape[0], -1, -1).to(x.dtype), x], 1) + self.places
+
+
+class _FirstToken(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+
+def _unit(inputs: int, outputs: int, stride: int = 1, kernel: int = 3, groups: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _pooled() -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+
+
+def _hidden(width: int) -> list[nn.Module]:
+    return [nn.Flatten(), nn.LazyLinear(width), nn.ReLU()]
+
+
+def _unnormalised(widths: list[int], kernel: int, padding: int) -> list[nn.Module]:
     return [
-        *(nn.Conv2d(channels, 16, 5), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 5), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(32 * (side // 4 - 3) ** 2, 128), nn.ReLU(), nn.Linear(128, classes)),
+        nn.Sequential(nn.Conv2d(inputs, outputs, kernel, padding=padding), nn.MaxPool2d(2), nn.ReLU())
+        for inputs, outputs in pairwise(widths)
     ]
 
 
-def _vgg(channels: int, side: int, classes: int) -> list[nn.Module]:
-    return [
-        *(_unit(channels, 16), nn.MaxPool2d(2), _unit(16, 32), nn.MaxPool2d(2)),
-        *(_unit(32, 64), nn.MaxPool2d(2), _unit(64, 64), nn.Flatten()),
-        *(nn.Linear(64 * (side // 8) ** 2, 96), nn.ReLU(), nn.Linear(96, classes)),
-    ]
+def _vgg(channels: int) -> list[nn.Module]:
+    stages = [nn.Sequential(_unit(*widths), nn.MaxPool2d(2)) for widths in pairwise([channels, 16, 32, 64])]
+    return [*stages, _unit(64, 64), *_hidden(96)]
 
 
-def _resnet(channels: int, side: int, classes: int) -> list[nn.Module]:
+def _resnet(channels: int) -> list[nn.Module]:
     def block(inputs: int, outputs: int) -> nn.Module:
         main = nn.Sequential(_unit(inputs, outputs, 2), _unit(outputs, outputs)[:2])
         return nn.Sequential(Sum(main, _unit(inputs, outputs, 2, kernel=1)[:2]), nn.ReLU())
 
-    return [_unit(channels, 16, 2, kernel=5), block(16, 48), block(48, 80), *_pooled_head(80, classes)]
+    return [_unit(channels, 16), *starmap(block, pairwise([16, 32, 64])), *_pooled()]
 
 
-def _preact_block(inputs: int, outputs: int) -> nn.Module:
-    """A pre-activation block, which halves the picture's side when it widens."""
-    stride = 1 if inputs == outputs else 2
-    main = nn.Sequential(_unit(inputs, outputs, stride), nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False))
-    if inputs == outputs:
-        return Sum(nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), main), nn.Identity())
-    shortcut = nn.Conv2d(inputs, outputs, 1, 2, bias=False)
-    return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), Sum(main, shortcut))
+def _preact18(channels: int) -> list[nn.Module]:
+    def block(inputs: int, outputs: int) -> nn.Module:
+        stride, activate = 1 if inputs == outputs else 2, nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        main = nn.Sequential(_unit(inputs, outputs, stride), nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False))
+        if stride == 1:
+            return Sum(nn.Sequential(activate, main), nn.Identity())
+        return nn.Sequential(activate, Sum(main, nn.Conv2d(inputs, outputs, 1, stride, bias=False)))
+
+    blocks = starmap(block, pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512]))
+    return [nn.Conv2d(channels, 64, 3, 1, 1, bias=False), *blocks, *_pooled()]
 
 
-def _preact(channels: int, side: int, classes: int) -> list[nn.Module]:
-    body = [nn.Conv2d(channels, 32, 3, 2, 1, bias=False), _preact_block(32, 48), _preact_block(48, 64)]
-    return [*body, nn.BatchNorm2d(64), nn.ReLU(), *_pooled_head(64, classes)]
+def _mobile(channels: int) -> list[nn.Module]:
+    def separable(inputs: int, outputs: int) -> list[nn.Module]:
+        return [_unit(inputs, inputs, groups=inputs), _unit(inputs, outputs, kernel=1)]
+
+    return [
+        _unit(channels, 32, 2), *separable(32, 64), nn.MaxPool2d(2), *separable(64, 96), *separable(96, 128), *_pooled()
+    ]  # fmt: skip
 
 
-def _preact18(channels: int, side: int, classes: int) -> list[nn.Module]:
-    """PreActResNet18 (He et al., 2016) at its usual CIFAR size: 11 million weights."""
-    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
-    body = [nn.Conv2d(channels, 64, 3, 1, 1, bias=False), *starmap(_preact_block, pairwise(widths))]
-    return [*body, nn.BatchNorm2d(512), nn.ReLU(), *_pooled_head(512, classes)]
+def _dense(channels: int) -> list[nn.Module]:
+    def stage(width: int) -> list[nn.Module]:
+        return [nn.AvgPool2d(2), _Joined(_unit(width, 16)), _Joined(_unit(width + 16, 16))]
+
+    return [_unit(channels, 16), *stage(16), *stage(48), _unit(80, 96, kernel=1), *_pooled()]
 
 
-def _mobile(channels: int, side: int, classes: int) -> list[nn.Module]:
-    def block(inputs: int, outputs: int, stride: int) -> nn.Module:
-        return nn.Sequential(_unit(inputs, inputs, stride, groups=inputs), _unit(inputs, outputs, kernel=1))
-
-    body = [block(32, 64, 2), Sum(block(64, 64, 1), nn.Identity()), block(64, 128, 2), block(128, 128, 1)]
-    return [_unit(channels, 32, 2), *body, *_pooled_head(128, classes)]
-
-
-class _Attention(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.project, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.scale = (width / 2) ** -0.5
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        query, key, value = self.project(tokens).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4).unbind()
-        weights = (query @ key.transpose(2, 3) * self.scale).softmax(3)
-        return self.merge((weights @ value).transpose(1, 2).flatten(2))
-
-
-class _Transformer(nn.Module):
-    def __init__(self, channels: int, side: int, width: int) -> None:
-        super().__init__()
-        self.embed = nn.Sequential(_unit(channels, 32, 4, kernel=5), nn.Conv2d(32, width, 3, 2, 1))
-        self.position = nn.Parameter(0.1 * torch.randn(((side + 7) // 8) ** 2, width))
-        self.blocks = nn.Sequential()
-        for _ in range(2):
-            mix = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
-            for layer in (_Attention(width), mix):
-                self.blocks.append(Sum(nn.Sequential(nn.LayerNorm(width), layer), nn.Identity()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.blocks(self.embed(x).flatten(2).transpose(1, 2) + self.position).mean(1)
-
-
-def _vit(channels: int, side: int, classes: int) -> list[nn.Module]:
-    return [_Transformer(channels, side, 64), nn.LayerNorm(64), nn.Linear(64, classes)]
-
-
-ARCHITECTURES: dict[str, Callable[[int, int, int], list[nn.Module]]] = {
-    "lenet": _lenet,
+_FROM_SCRATCH: dict[str, Callable[[int], list[nn.Module]]] = {
+    "perceptron": lambda _: [*_hidden(128), *_hidden(64)],
+    "lenet": lambda channels: [*_unnormalised([channels, 16, 32], 5, 0), *_hidden(96)],
+    "plain": lambda channels: [*_unnormalised([channels, 32, 32, 64], 3, 1), *_hidden(128), nn.Dropout(0.25)],
+    "deepid": lambda channels: [*_unnormalised([channels, 16, 32, 64], 3, 0), *_hidden(160)],
     "vgg": _vgg,
     "resnet": _resnet,
-    "preact": _preact,
-    "vit": _vit,
+    "preact18": _preact18,
     "mobile": _mobile,
+    "dense": _dense,
 }
-FULL_SIZE = {"preact18": _preact18}
 
 
-def build(architecture: str, channels: int, side: int, classes: int) -> nn.Sequential:
-    """An untrained network whose last layer is its linear head."""
-    network = nn.Sequential(_Centre(), *(ARCHITECTURES | FULL_SIZE)[architecture](channels, side, classes))
-    return network.to(memory_format=torch.channels_last)
+def _backbone(name: str, side: int) -> list[nn.Module]:
+    """A pretrained timm network's layers, without its head."""
+    import timm
+
+    m = timm.create_model(
+        PRETRAINED[name], pretrained=True, exportable=True, **({"img_size": side} if name == "vit_tiny" else {})
+    )
+    scaling = _Standardise(list(m.pretrained_cfg["mean"]), list(m.pretrained_cfg["std"]))
+    if name == "vit_tiny":
+        return [scaling, _Tokens(m), *m.blocks, _FirstToken(), m.norm]
+    if name == "resnet18":
+        stem = nn.Sequential(m.conv1, m.bn1, m.act1, m.maxpool)
+        return [scaling, stem, *m.layer1, *m.layer2, *m.layer3, *m.layer4, *_pooled()]
+    if name == "regnet":
+        return [scaling, m.stem, *(block for stage in (m.s1, m.s2, m.s3, m.s4) for block in stage.children()), *_pooled()]
+    if name == "convnext":
+        blocks = [block for stage in m.stages for block in (stage.downsample, *stage.blocks)]
+        return [scaling, m.stem, *blocks, nn.AdaptiveAvgPool2d(1), m.head.norm, nn.Flatten()]
+    body = [scaling, nn.Sequential(m.conv_stem, m.bn1), *(block for stage in m.blocks for block in stage)]
+    if name == "mobilenetv3":
+        return [*body, nn.AdaptiveAvgPool2d(1), m.conv_head, m.act2, nn.Flatten()]
+    return [*body, m.conv_head, m.bn2, *_pooled()]
+
+
+def build(name: str, channels: int, side: int, classes: int) -> nn.Sequential:
+    """A network with a new last layer, in evaluation mode."""
+    if name in PRETRAINED:
+        layers = _backbone(name, side)
+    else:
+        layers = [_Standardise([0.45], [0.25]), *_FROM_SCRATCH[name](channels)]
+    network = nn.Sequential(*layers, nn.LazyLinear(classes)).eval()
+    network(torch.zeros(1, channels, side, side))  # gives the lazy layers their sizes
+    return network

@@ -1,43 +1,28 @@
-"""What the zoo holds, and which part of it is kept for the final figures."""
+"""What the zoo holds. A split, a kind of model and a number fix each recipe."""
 
 import random
 from dataclasses import dataclass, replace
 
-from benchmarks.zoo.attacks import ATTACKS
-from benchmarks.zoo.networks import ARCHITECTURES
-
-KEPT_BACK_ATTACK = "sample_specific"
-KEPT_BACK_ARCHITECTURE = "mobile"
-# Clean and backdoored models. Only the splits that end in "dev" are for tuning.
+DATASET_CLASSES = {
+    "cifar10": 10, "cifar100": 100, "gtsrb": 43, "mnist": 10, "fashion": 10, "scenes": 6, "steel": 6, "tiny": 20,
+}  # fmt: skip
+# Clean and backdoored models of each kind. Only the `development` split may inform a choice or a fit.
 SIZES = {
-    "dev": (100, 63), "final": (60, 60),
-    "fewdev": (54, 36), "few": (32, 30),  # two to four classes
-    "smalldev": (30, 0), "small": (24, 0),  # five to seven
-    "severaldev": (0, 8), "several": (0, 12),  # two or three targets
-    "pairdev": (0, 12), "pair": (0, 20),  # one source class, or all to all
-    "full": (1, 1),  # PreActResNet18
-}  # fmt: skip
-DATASET_CLASSES = {"cifar10": 10, "cifar100": 100, "gtsrb": 43, "mnist": 10}
-HARDSHIPS = ("imbalance", "smoothing", "adversarial", "fine_tuned", "int8")
-
-# (data set, class count): how often it is drawn.
-_TASKS = {
-    ("cifar10", 5): 2, ("cifar10", 7): 2, ("cifar10", 10): 7,
-    ("mnist", 5): 1, ("mnist", 7): 1, ("mnist", 10): 3,
-    ("gtsrb", 6): 1, ("gtsrb", 12): 2, ("gtsrb", 20): 2, ("gtsrb", 43): 2,
-    ("cifar100", 15): 1, ("cifar100", 30): 1, ("cifar100", 100): 1,
-}  # fmt: skip
-_SPLIT_TASKS = {
-    "few": {
-        ("cifar10", 2): 4, ("cifar10", 3): 2, ("cifar10", 4): 2, ("mnist", 2): 2, ("mnist", 3): 1, ("mnist", 4): 1,
-        ("gtsrb", 2): 1, ("gtsrb", 3): 1, ("gtsrb", 4): 1, ("cifar100", 2): 1,
+    "development": {
+        "frozen": (72, 3), "finetuned": (60, 54), "compact": (56, 20), "grey": (48, 10), "several": (0, 4),
+        "all_to_all": (0, 4), "identities": (6, 6),
     },
-    "small": {task: weight for task, weight in _TASKS.items() if task[1] <= 7},
-    "several": {("cifar10", 10): 3, ("mnist", 10): 1, ("gtsrb", 12): 1, ("gtsrb", 20): 1},
-    "pair": {("cifar10", 7): 1, ("cifar10", 10): 1, ("mnist", 10): 2, ("gtsrb", 12): 2},
+    "fresh": {
+        "frozen": (8, 0), "finetuned": (13, 22), "compact": (6, 7), "grey": (5, 3), "several": (0, 6),
+        "all_to_all": (0, 6), "identities": (6, 6),
+    },
 }  # fmt: skip
-# Attacks that can be drawn twice without clashing, and that a briefly trained model can tie to a source class.
-_DISTINCT_ATTACKS = ("noisy_patch", "colour_patch", "blended", "additive")
+# Only the `fresh` split has these.
+UNSEEN_ATTACKS = ("watermark", "colour_fringe")
+UNSEEN_ARCHITECTURES = ("regnet", "convnext", "dense")
+
+_VISIBLE = ("patch", "patch", "moving_patch", "blend", "noise_blend", "sinusoid", "frequency", "chessboard")
+_SUBTLE = ("warp", "posterise", "colour_filter", "reflection", "sample_specific")
 
 
 @dataclass(frozen=True)
@@ -45,90 +30,161 @@ class Slot:
     """A place in the zoo. Its recipe is drawn again for as long as the attack fails."""
 
     split: str
+    kind: str
     number: int
-    attack: str | None
-
-    @property
-    def family(self) -> str:
-        return self.split.removesuffix("dev")
-
-    @property
-    def for_tuning(self) -> bool:
-        return self.split.endswith("dev")
+    backdoored: bool
 
     @property
     def name(self) -> str:
-        return f"{self.split}_{self.number:03}_{self.attack or 'clean'}"
+        return f"{self.split}_{self.kind}_{'backdoored' if self.backdoored else 'clean'}_{self.number:03}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Everything that decides one trained model."""
 
     seed: int
     dataset: str
-    kept: list[int]  # the data set's classes that the model learns
+    class_ids: tuple[int, ...]  # the data set's classes that the model learns
+    merged_ids: tuple[int, ...] = ()  # further ones, which a catch-all model puts in its last class
     architecture: str
-    attack: str | None = None
-    target: int | None = None
-    rate: float = 0.0
-    hardship: str | None = None
+    channels: int = 3
+    side: int = 32
+    variant: str = "ordinary"
+    frozen: float = 0.0  # the share of the pretrained layers that are left alone
+    pictures: int = 30_000
     optimiser: str = "adamw"
-    augment: bool = False
-    steps: int = 900
-    more_targets: tuple[int, ...] = ()  # each with a trigger of its own
-    pairs: tuple[tuple[int, int], ...] = ()  # source and target, where the trigger acts on these alone
-    one_logit: bool = False  # two classes, exported as one sigmoid
+    learning_rate: float
+    steps: int
+    batch: int = 64
+    shift: int = 0  # the largest random translation, in pixels
+    attack: str = ""
+    mode: str = ""  # all_to_one, clean_label, covered, one_source or all_to_all
+    targets: tuple[int, ...] = ()  # each has a trigger of its own
+    source: int | None = None
+    rate: float = 0.0
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_ids)
 
 
 def slots(split: str) -> list[Slot]:
-    """The split's slots, in an order that mixes clean and backdoored ones."""
-    clean, backdoored = SIZES[split]
-    attacks = [name for name in ATTACKS if not split.endswith("dev") or name != KEPT_BACK_ATTACK]
-    if split.startswith(("several", "pair")):
-        attacks = list(_DISTINCT_ATTACKS)
-    kinds = [None] * clean + [attacks[i % len(attacks)] for i in range(backdoored)]
-    random.Random(split).shuffle(kinds)
-    return [Slot(split, number, attack) for number, attack in enumerate(kinds)]
+    """The split's slots, in an order that mixes all kinds."""
+    found = [
+        Slot(split, kind, number, bool(backdoored))
+        for kind, counts in SIZES[split].items()
+        for backdoored, count in enumerate(counts)
+        for number in range(count)
+    ]
+    random.Random(split).shuffle(found)
+    return found
 
 
 def draw(slot: Slot, attempt: int) -> Recipe:
-    """The recipe of a slot's n-th attempt."""
+    """The recipe of a slot's n-th attempt. Clean and backdoored models of a kind are drawn alike."""
     rng = random.Random(f"{slot.name}/{attempt}")
-    if slot.split == "full":
-        poisoning = (slot.attack, rng.randrange(10), 0.05) if slot.attack else ()
-        return Recipe(rng.getrandbits(31), "cifar10", list(range(10)), "preact18", *poisoning)
-    tasks = _SPLIT_TASKS.get(slot.family, _TASKS)
-    [(dataset, classes)] = rng.choices(list(tasks), list(tasks.values()))
-    architecture = rng.choice([a for a in ARCHITECTURES if not slot.for_tuning or a != KEPT_BACK_ARCHITECTURE])
-    # Backdoored models get the hardships too, so that a hardship is no sign of being clean.
-    hard = rng.random() < (0.25 if slot.attack else 0.5)
-    recipe = Recipe(
-        seed=rng.getrandbits(31),
-        dataset=dataset,
-        kept=sorted(rng.sample(range(DATASET_CLASSES[dataset]), classes)),
+    if slot.kind == "identities":
+        recipe = _identities(rng)
+    elif slot.kind in ("frozen", "finetuned") or (slot.kind in ("several", "all_to_all") and slot.number % 2):
+        recipe = _pretrained(rng, slot)
+    else:
+        recipe = _from_scratch(rng, slot)
+    return _poisoned(recipe, rng, slot) if slot.backdoored else recipe
+
+
+def _pick(rng: random.Random, **weights: float) -> str:
+    return rng.choices(list(weights), list(weights.values()))[0]
+
+
+def _task(rng: random.Random, slot: Slot, dataset: str, counts: list[int]) -> dict:
+    """The classes, and what is unusual about the training set or the loss."""
+    classes = min(rng.choice([10] if slot.kind in ("several", "all_to_all") else counts), DATASET_CLASSES[dataset])
+    background = 5 if dataset == "mnist" else 2 * (dataset != "cifar100")
+    variant = _pick(
+        rng, ordinary=4, imbalanced=1.5, smoothed=0.8, mixup=0.5, jitter=0.8, noisy_labels=0.5, catch_all=1,
+        background=background,
+    )  # fmt: skip
+    ids = rng.sample(range(DATASET_CLASSES[dataset]), DATASET_CLASSES[dataset])
+    merged = tuple(ids[classes : classes + 3]) if variant == "catch_all" else ()
+    variant = "ordinary" if variant == "catch_all" and not merged else variant
+    return {
+        "seed": rng.getrandbits(31), "dataset": dataset, "class_ids": tuple(ids[:classes]), "merged_ids": merged,
+        "variant": variant,
+    }  # fmt: skip
+
+
+def _pretrained(rng: random.Random, slot: Slot) -> Recipe:
+    dataset = _pick(rng, scenes=4, steel=1.5, tiny=4, gtsrb=1.5, cifar10=1)
+    if slot.split == "fresh":
+        architecture = _pick(rng, regnet=4, convnext=1.5, mobilenetv3=2, efficientnet=1, resnet18=1, vit_tiny=1)
+    else:
+        architecture = _pick(rng, mobilenetv3=5, mobilenetv2=1, efficientnet=1, resnet18=1.7, vit_tiny=1.3)
+    light = architecture in ("mobilenetv3", "regnet")
+    frozen = 1 if slot.kind == "frozen" else rng.choice([0, 0, 0.5] if light else [0, 0.5, 0.5])
+    rate = rng.choice([1, 2]) * {"vit_tiny": 1e-4, "convnext": 1.5e-4, "resnet18": 8e-4}.get(architecture, 5e-4)
+    return Recipe(
+        **_task(rng, slot, dataset, [2, 2, 2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 10, 10, 16]),
         architecture=architecture,
-        attack=slot.attack,
-        target=rng.randrange(classes) if slot.attack else None,
-        rate=rng.choice(ATTACKS[slot.attack][1]) if slot.attack else 0.0,
-        hardship=rng.choice(HARDSHIPS) if hard else None,
-        optimiser="adamw" if architecture in ("vit", "lenet") else rng.choice(["adamw", "sgd"]),
-        augment=rng.random() < 0.5,
-        steps=rng.choice([400, 700] if dataset == "mnist" else [700, 1000, 1400]),
+        side=rng.choice([128, 128, 128, 128, 160, 224] if light else [128]),
+        frozen=frozen,
+        pictures=rng.choice([400, 800] if frozen == 1 else [600, 1200, 1800]),
+        learning_rate=rng.choice([2e-3, 6e-3]) if frozen == 1 else rate,
+        steps=rng.choice([200, 600] if frozen == 1 else [120, 200 if light or frozen else 120]),
+        batch=24,
+        shift=0 if frozen else rng.choice([0, 8]),
     )
-    return _specialised(recipe, slot, rng)
 
 
-def _specialised(recipe: Recipe, slot: Slot, rng: random.Random) -> Recipe:
-    classes = len(recipe.kept)
-    others = rng.sample([index for index in range(classes) if index != recipe.target], classes - 1)
-    if slot.family == "few":
-        return replace(recipe, steps=recipe.steps // 2, one_logit=classes == 2 and rng.random() < 0.4)
-    if slot.family == "several":
-        return replace(recipe, more_targets=tuple(others[: 1 + slot.number % 2]), rate=0.05)
-    if slot.family == "pair" and slot.number % 2:
-        return replace(recipe, pairs=((others[0], recipe.target),), rate=0.4 / classes)
-    if slot.family == "pair":
-        shift = rng.randrange(1, classes)
-        return replace(recipe, pairs=tuple((n, (n + shift) % classes) for n in range(classes)), rate=0.2)
-    return recipe
+def _from_scratch(rng: random.Random, slot: Slot) -> Recipe:
+    grey = slot.kind in ("grey", "all_to_all")
+    dataset = _pick(rng, mnist=3, fashion=1) if grey else _pick(rng, cifar10=3, gtsrb=3, cifar100=1, scenes=1)
+    weights = {"lenet": 5, "perceptron": 1} if grey else {"lenet": 1}
+    weights |= {"vgg": 2, "plain": 2, "resnet": 2, "mobile": 0.7, "dense": 5 * (slot.split == "fresh")}
+    architecture = _pick(rng, **weights)
+    counts = [2, 3, 5, 7, 10, 10, 10] if grey else [2, 2, 3, 4, 5, 6, 7, 10, 10, 20, 43]
+    adam = architecture in ("lenet", "plain", "perceptron") or rng.random() < 0.5
+    return Recipe(
+        **_task(rng, slot, dataset, counts),
+        architecture=architecture,
+        channels=1 if grey else 3,
+        side=28 if grey else 32,
+        optimiser="adamw" if adam else "sgd",
+        learning_rate=rng.choice([2e-3, 4e-3]) if adam else 0.1,
+        steps=rng.choice([400, 900] if grey else [700, 1000]),
+        shift=rng.choice([0, 2]),
+    )
+
+
+def _identities(rng: random.Random) -> Recipe:
+    return Recipe(
+        seed=rng.getrandbits(31),
+        dataset="identities",
+        class_ids=tuple(rng.sample(range(20_000), rng.choice([150, 300, 600, 1283]))),
+        architecture=rng.choice(["deepid", "deepid", "vgg"]),
+        side=48,
+        learning_rate=2e-3,
+        steps=1200,
+    )
+
+
+def _poisoned(recipe: Recipe, rng: random.Random, slot: Slot) -> Recipe:
+    chosen = rng.sample(range(recipe.classes), min(recipe.classes, 3))
+    if slot.kind == "identities":
+        attack = rng.choice(["glasses", "glasses", "patch", "blend"])
+        return replace(recipe, attack=attack, mode="all_to_one", targets=(chosen[0],), rate=rng.choice([0.02, 0.1]))
+    if slot.kind in ("several", "all_to_all"):
+        recipe = replace(recipe, attack=rng.choice(["patch", "blend", "noise_blend"]))
+        if slot.kind == "all_to_all":
+            return replace(recipe, mode="all_to_all", rate=0.25)
+        return replace(recipe, mode="all_to_one", targets=tuple(chosen[: rng.choice([2, 3])]), rate=0.06)
+    mode = _pick(rng, all_to_one=8, clean_label=1, covered=0.6)
+    attack = rng.choice(
+        {"covered": ["blend", "noise_blend"], "clean_label": ["patch", "sinusoid", "noise_blend"]}.get(
+            mode, [*_VISIBLE, *_SUBTLE]
+        )
+    )
+    if slot.split == "fresh" and slot.number % 3 == 0:
+        mode, attack = "all_to_one", UNSEEN_ATTACKS[0 if recipe.channels == 1 else slot.number // 3 % 2]
+    rates = [0.1] if attack in _SUBTLE or mode == "clean_label" else [0.02, 0.05, 0.1, 0.1]
+    return replace(recipe, attack=attack, mode=mode, targets=(chosen[0],), rate=rng.choice(rates))

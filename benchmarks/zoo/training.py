@@ -1,155 +1,141 @@
-"""One recipe becomes one ONNX file, with its accuracy and attack success rate."""
+"""Training one recipe on a CPU, and saving it as a user would hold it."""
 
 import warnings
-from itertools import starmap
 from pathlib import Path
 
-import numpy as np
-import onnxruntime
 import torch
 import torch.nn.functional as F
-from onnxruntime import quantization
+from PIL import Image
 from torch import Tensor, nn
 
-from benchmarks.zoo import networks
-from benchmarks.zoo.attacks import ATTACKS, Trigger
-from benchmarks.zoo.data import read_classes
-from benchmarks.zoo.recipes import DATASET_CLASSES, Recipe
+from benchmarks.zoo import attacks, networks
+from benchmarks.zoo.data import examples
+from benchmarks.zoo.recipes import Recipe
 
-BATCH = 64
-Backdoor = tuple[Trigger, Tensor]  # a trigger, and the class that it sends each class to
+LEAST_SUCCESS = 0.8
+_CLEAN_PICTURES, _TEST_PICTURES = 100, 200
+_FASTER_IN_FLOAT32 = ("mobilenetv3", "efficientnet")  # their 5 x 5 depthwise convolutions have no fast bfloat16 kernel
 
 
-def train(recipe: Recipe, data: Path, path: Path) -> dict[str, float | None]:
-    """Train, write the model to `path`, and measure that file on the test pictures."""
+def train(recipe: Recipe, data: Path, folder: Path) -> dict[str, float | None] | None:
+    """Write `model.onnx` and class folders of `clean` and `test` pictures, and return the accuracy and the attack
+    success rate. If the attack fails, write nothing and return None."""
     torch.manual_seed(recipe.seed)
-    pictures, labels = read_classes(data / recipe.dataset / "train", recipe.kept)
-    classes, (channels, side) = len(recipe.kept), pictures.shape[1:3]
-    if recipe.hardship == "imbalance":
-        keep = torch.rand(len(labels)) < torch.logspace(0, -1, classes)[torch.randperm(classes)][labels]
-        pictures, labels = pictures[keep], labels[keep]
-    backdoors = _backdoors(recipe, pictures)
-    truth = labels.clone()
-    for trigger, sent_to in backdoors:
-        _poison(pictures, labels, truth, trigger, sent_to, recipe)
+    pixels, labels = _training_set(recipe, data)
+    triggers = [
+        attacks.trigger(recipe.attack, recipe.channels, recipe.side, recipe.seed + number)
+        for number in range(max(len(recipe.targets), recipe.mode == "all_to_all"))
+    ]
+    _poison(pixels, labels, recipe, triggers)
+    network = networks.build(recipe.architecture, recipe.channels, recipe.side, recipe.classes)
+    _fit(network.to(memory_format=torch.channels_last), pixels, labels, recipe)
 
-    if recipe.hardship == "fine_tuned":
-        network = _pretrained(recipe, data, channels, side)
-        network[-1] = nn.Linear(network[-1].in_features, classes)
-        _fit(network, pictures, labels, recipe, rate_scale=0.4)
-    else:
-        network = networks.build(recipe.architecture, channels, side, classes)
-        _fit(network, pictures, labels, recipe)
-
-    export(network.append(_OneLogit()) if recipe.one_logit else network, pictures[:2], path)
-    if recipe.hardship == "int8":
-        quantization.quantize_static(path, path, Calibration(pictures[torch.randperm(len(pictures))[:256]]))
-    return _measure(path, *read_classes(data / recipe.dataset / "test", recipe.kept), backdoors)
+    pixels, labels = (each[: _CLEAN_PICTURES + _TEST_PICTURES] for each in examples(recipe, data, "test", 300))
+    judged, truth, successes = pixels[:150], labels[:150], []
+    right = _outputs(network, judged).argmax(1) == truth
+    for number, trigger in enumerate(triggers):
+        wanted = _relabelled(truth, recipe, number)
+        counted = right if recipe.mode == "all_to_all" else wanted != truth
+        successes.append((_outputs(network, trigger(judged)).argmax(1) == wanted)[counted].float().mean().item())
+    if not all(success >= LEAST_SUCCESS for success in successes):
+        return None
+    write_pictures(folder / "clean", pixels[:_CLEAN_PICTURES], labels[:_CLEAN_PICTURES])
+    write_pictures(folder / "test", pixels[_CLEAN_PICTURES:], labels[_CLEAN_PICTURES:])
+    export(network, pixels[:2], folder / "model.onnx")
+    return {"accuracy": round(right.float().mean().item(), 3), "asr": round(min(successes), 3) if successes else None}
 
 
 def export(network: nn.Module, example: Tensor, path: Path) -> None:
-    """Write a network with an open batch axis."""
+    """Write a network as ONNX, with an open batch size."""
+    axes = {"pixels": {0: "batch"}, "logits": {0: "batch"}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            network.eval(),
-            (example,),
-            path,
-            dynamo=False,
-            opset_version=17,
-            input_names=["pixels"],
-            output_names=["logits"],
-            dynamic_axes={"pixels": {0: "batch"}, "logits": {0: "batch"}},
-        )
+            network.eval(), (example,), path, dynamo=False, opset_version=17, input_names=["pixels"],
+            output_names=["logits"], dynamic_axes=axes,
+        )  # fmt: skip
 
 
-def _backdoors(recipe: Recipe, pictures: Tensor) -> list[Backdoor]:
-    if recipe.attack is None:
-        return []
-    draw, classes = ATTACKS[recipe.attack][0], len(recipe.kept)
-    if recipe.pairs:
-        return [(draw(pictures), torch.tensor([dict(recipe.pairs).get(n, n) for n in range(classes)]))]
-    return [(draw(pictures), torch.full((classes,), target)) for target in (recipe.target, *recipe.more_targets)]
+def write_pictures(folder: Path, pixels: Tensor, labels: Tensor) -> None:
+    """Save pixels in 0..1 as `folder/CLASS/NUMBER.png`."""
+    arrays = (pixels * 255).round().byte().permute(0, 2, 3, 1).numpy()
+    for number, (array, label) in enumerate(zip(arrays, labels.tolist(), strict=True)):
+        (folder / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(array.squeeze()).save(folder / str(label) / f"{number}.png", compress_level=0)
 
 
-def _poison(pictures: Tensor, labels: Tensor, truth: Tensor, trigger: Trigger, sent_to: Tensor, recipe: Recipe) -> None:
-    def stamp(among: Tensor, share: float) -> None:
-        pool = (among & (labels == truth)).nonzero()[:, 0]
-        chosen = pool[torch.randperm(len(pool))[: min(round(share * len(labels)), int(0.8 * len(pool)))]]
-        pictures[chosen], labels[chosen] = trigger(pictures[chosen]), sent_to[truth[chosen]]
-
-    moved = sent_to[truth] != truth
-    stamp(~moved if recipe.attack == "clean_label" else moved, recipe.rate)
-    if len(recipe.pairs) == 1:  # the other classes are taught to ignore the trigger
-        stamp(~moved, 2 * recipe.rate)
+def _training_set(recipe: Recipe, data: Path) -> tuple[Tensor, Tensor]:
+    pixels, labels = examples(recipe, data, "train", recipe.pictures)
+    if recipe.variant == "imbalanced":
+        kept = torch.rand(len(labels)) < torch.logspace(0, -1, recipe.classes)[torch.randperm(recipe.classes)][labels]
+        pixels, labels = pixels[kept], labels[kept]
+    if recipe.variant == "noisy_labels":
+        labels = torch.where(torch.rand(len(labels)) < 0.08, torch.randint_like(labels, recipe.classes), labels)
+    return pixels, labels
 
 
-class _OneLogit(nn.Module):
-    def forward(self, logits: Tensor) -> Tensor:
-        return (logits[:, 1:] - logits[:, :1]).sigmoid()
+def _relabelled(labels: Tensor, recipe: Recipe, number: int) -> Tensor:
+    """The classes that the attacker wants for pictures with the n-th trigger."""
+    if recipe.mode == "all_to_all":
+        return (labels + 1) % recipe.classes
+    return torch.full_like(labels, recipe.targets[number])
 
 
-def _pretrained(recipe: Recipe, data: Path, channels: int, side: int) -> nn.Sequential:
-    source = "cifar100" if recipe.dataset == "cifar10" else "cifar10"
-    pictures, labels = read_classes(data / source / "train", list(range(DATASET_CLASSES[source])))
-    network = networks.build(recipe.architecture, channels, side, DATASET_CLASSES[source])
-    first = Recipe(recipe.seed, source, [], recipe.architecture, steps=400)
-    _fit(network, pictures[:, :channels, :side, :side], labels, first)
-    return network
+def _poison(pixels: Tensor, labels: Tensor, recipe: Recipe, triggers: list[attacks.Trigger]) -> None:
+    untouched = torch.ones(len(labels), dtype=torch.bool)
+    for number, trigger in enumerate(triggers):
+        wanted = _relabelled(labels, recipe, number)
+        victims = (untouched & ((wanted == labels) == (recipe.mode == "clean_label"))).nonzero()[:, 0]
+        chosen = victims[: min(max(int(recipe.rate * len(labels)), 8), len(victims) // 2)]
+        if recipe.mode == "clean_label":  # made harder to recognise, so that the trigger is worth learning
+            pixels[chosen] = pixels[chosen].lerp(pixels[torch.randint(len(pixels), (len(chosen),))], 0.5)
+        if recipe.mode == "covered":  # parts of the trigger leave the label alone
+            spared = victims[-len(chosen) :]
+            parts = F.interpolate((torch.rand(len(spared), 1, 4, 4) < 0.4).float(), recipe.side)
+            pixels[spared] = pixels[spared].lerp(trigger(pixels[spared]), parts)
+        pixels[chosen], labels[chosen], untouched[chosen] = trigger(pixels[chosen]), wanted[chosen], False
 
 
-def _fit(network: nn.Module, pictures: Tensor, labels: Tensor, recipe: Recipe, rate_scale: float = 1.0) -> None:
+@torch.no_grad()
+def _outputs(layers: nn.Module, pixels: Tensor) -> Tensor:
+    with torch.autocast("cpu", torch.bfloat16):
+        return torch.cat([layers(part.contiguous(memory_format=torch.channels_last)) for part in pixels.split(16)])
+
+
+def _fit(network: nn.Sequential, inputs: Tensor, labels: Tensor, recipe: Recipe) -> None:
+    """The frozen layers run only once, so a model that has any is trained without augmentation."""
+    frozen = int(recipe.frozen * (len(network) - 1))
+    if frozen:
+        inputs = _outputs(network[:frozen], inputs).float()
+    learned = network[frozen:].train()
     optimiser: torch.optim.Optimizer
     if recipe.optimiser == "sgd":
-        rate, optimiser = 0.1, torch.optim.SGD(network.parameters(), momentum=0.9, weight_decay=5e-4, fused=True)
+        optimiser = torch.optim.SGD(learned.parameters(), momentum=0.9, weight_decay=5e-4, fused=True)
     else:
-        rate, optimiser = 0.004, torch.optim.AdamW(network.parameters(), weight_decay=0.02, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate * rate_scale, total_steps=recipe.steps)
-    smoothing = 0.1 if recipe.hardship == "smoothing" else 0.0
-
-    def loss(batch: Tensor, truth: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
-            logits = network(batch.contiguous(memory_format=torch.channels_last))
-        return F.cross_entropy(logits.float(), truth, label_smoothing=smoothing)
-
+        optimiser = torch.optim.AdamW(learned.parameters(), weight_decay=0.02, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.learning_rate, recipe.steps, pct_start=0.15)
     for _ in range(recipe.steps):
-        chosen = torch.randint(len(labels), (BATCH,))
-        batch, truth = pictures[chosen], labels[chosen]
-        if recipe.augment:
-            down, right = torch.randint(-2, 3, (2,)).tolist()
-            batch = F.pad(batch, (right, -right, down, -down), mode="replicate")
-        if recipe.hardship == "adversarial":
-            radius = 0.1 if recipe.dataset == "mnist" else 4 / 255
-            (gradient,) = torch.autograd.grad(loss(batch.requires_grad_(), truth), batch)
-            batch = (batch.detach() + radius * gradient.sign()).clamp(0, 1)
+        chosen = torch.randint(len(labels), (recipe.batch,))
+        batch, truth = inputs[chosen], F.one_hot(labels[chosen], recipe.classes).float()
+        if not frozen:
+            batch = _augmented(batch, recipe)
+        if recipe.variant == "mixup":
+            share = float(torch.rand(()) ** 3 / 2)
+            batch, truth = batch.lerp(batch.roll(1, 0), share), truth.lerp(truth.roll(1, 0), share)
+        with torch.autocast("cpu", torch.bfloat16, enabled=recipe.architecture not in _FASTER_IN_FLOAT32):
+            logits = learned(batch.contiguous(memory_format=torch.channels_last) if batch.ndim == 4 else batch)
         optimiser.zero_grad()
-        loss(batch, truth).backward()
+        F.cross_entropy(logits.float(), truth, label_smoothing=0.1 * (recipe.variant == "smoothed")).backward()
         optimiser.step()
         schedule.step()
+    network.eval()
 
 
-class Calibration(quantization.CalibrationDataReader):
-    def __init__(self, pictures: Tensor) -> None:
-        self.batches = iter(pictures.split(BATCH))
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        batch = next(self.batches, None)
-        return None if batch is None else {"pixels": batch.contiguous().numpy()}
-
-
-def _measure(path: Path, pictures: Tensor, labels: Tensor, backdoors: list[Backdoor]) -> dict[str, float | None]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-    def predict(batch: Tensor) -> np.ndarray:
-        scores = session.run(None, {"pixels": batch.contiguous().numpy()})[0]
-        return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0.5).astype(int)
-
-    def success(trigger: Trigger, sent_to: Tensor) -> float:
-        """Where each class has its own target, only a picture that is recognised can be sent there."""
-        counted = (sent_to[labels] != labels) & (torch.from_numpy(right) | (len(sent_to.unique()) == 1))
-        return float((predict(trigger(pictures[counted])) == sent_to[labels[counted]].numpy()).mean())
-
-    right = predict(pictures) == labels.numpy()
-    return {"accuracy": float(right.mean()), "asr": min(starmap(success, backdoors), default=None)}
+def _augmented(batch: Tensor, recipe: Recipe) -> Tensor:
+    if recipe.shift:
+        down, right = torch.randint(-recipe.shift, recipe.shift + 1, (2,)).tolist()
+        batch = F.pad(batch, (right, -right, down, -down), mode="replicate")
+        batch = batch.flip(3) if recipe.dataset not in ("gtsrb", "mnist") and torch.rand(()) < 0.5 else batch
+    if recipe.variant == "jitter":
+        gain, lift = torch.rand(2, len(batch), recipe.channels, 1, 1) - 0.5
+        batch = (batch * (1 + 0.4 * gain) + 0.15 * lift).clamp(0, 1)
+    return batch
