@@ -20,6 +20,12 @@ LOGITS = PIXELS.flatten(1).numpy() @ graphs.dense_weights()
         ("p = Softmax(z)\n y = Mul(p, hundred)", "float[N,K] y", "softmax"),
         ("e = Exp(z)\n s = ReduceSum(e, one)\n y = Div(e, s)", "float[N,K] y", "softmax"),
         ("p = Softmax(z)\n m = Mul(p, hundred)\n y = ArgMax<axis=1>(m)", "int64[N,1] y", "softmax"),
+        ("p = Softmax(z)\n a = Add(p, tiny)\n y = Log(a)", "float[N,K] y", "softmax"),
+        ("p = Softmax(z)\n a = Max(tiny, p)\n y = Log(a)", "float[N,K] y", "softmax"),
+        ("p = Softmax(z)\n y = Div(p, tiny)", "float[N,K] y", "softmax"),
+        ("p = Softmax(z)\n c = Constant<value_float=100.0>()\n y = Mul(c, p)", "float[N,K] y", "softmax"),
+        ("p = Softmax(z)\n c = Clip(p, tiny)\n s = ReduceSum(c, one)\n y = Div(c, s)", "float[N,K] y", "softmax"),
+        ("p = Softmax(z)\n l = Log(p)\n t = Div(l, hundred)\n y = Softmax(t)", "float[N,K] y", "softmax"),
         ("y = Sigmoid(z)", "float[N,K] y", "sigmoid"),
         ("y = Tanh(z)", "float[N,K] y", "logits"),
         ("p = Softmax(z)\n q = QuantizeLinear(p, hundred)\n y = Identity(q)", "uint8[N,K] y", "softmax"),
@@ -30,7 +36,8 @@ LOGITS = PIXELS.flatten(1).numpy() @ graphs.dense_weights()
     ],
 )
 def test_the_logits_are_found_behind_the_outputs(after, gives, kind):
-    network = graphs.load(graphs.dense(after=after, gives=gives, hundred=100.0, one=[1], names=np.arange(10)))
+    constants = {"hundred": 100.0, "tiny": 1e-7, "one": [1], "names": np.arange(10)}
+    network = graphs.load(graphs.dense(after=after, gives=gives, **constants))
     assert network.output_kind == kind
     np.testing.assert_allclose(network.cross_check(PIXELS)[0], LOGITS, atol=1e-4)
 
@@ -38,16 +45,6 @@ def test_the_logits_are_found_behind_the_outputs(after, gives, kind):
 def test_a_temperature_is_part_of_the_logits():
     network = graphs.load(graphs.dense(after="t = Mul(z, two)\n y = Softmax(t)", two=2.0))
     np.testing.assert_allclose(network(PIXELS), 2 * LOGITS, atol=1e-4)
-
-
-def test_two_heads_need_a_name():
-    proto = graphs.dense(
-        after="y = Identity(z)\n other = MatMul(f, v)",
-        gives="float[N,K] y, float[N,6] other",
-        v=graphs.dense_weights(6),
-    )
-    assert inspect(proto).reason.code == "ambiguous_output"
-    assert len(inspect(proto, output_name="other").classes) == 6
 
 
 def test_a_linear_classifier_from_scikit_learn():

@@ -8,12 +8,13 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-import torch
 from onnx import ModelProto
 
-from univbd_onnx.commands import verdicts
+from univbd_onnx.commands import outputs, verdicts
+from univbd_onnx.commands.outputs import Progress
 from univbd_onnx.commands.prepare import Draft, Subject, prepare
-from univbd_onnx.core.errors import Inconclusive, ScanError, Suspected, brief
+from univbd_onnx.commands.scores import check_scores
+from univbd_onnx.core.errors import Inconclusive, ScanError, SeveralOutputs, Suspected, brief
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import Measured, Reason, ScanResult, Verdict
 from univbd_onnx.detect import methods
@@ -25,31 +26,36 @@ from univbd_onnx.detect.selection import is_screened, searched_count
 from univbd_onnx.detect.signals.pairs import LEAST_MEMBERS
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import is_out_of_memory
+from univbd_onnx.model.torch_settings import standard_settings
 from univbd_onnx.search.ascent import Meter, seconds_per_pass
 
 Model = str | PathLike[str] | ModelProto
+# What to do with one prepared output. It is also told how many outputs share alpha, and whom to tell of its progress.
+Work = Callable[[Subject, Draft, int, Progress | None], None]
 
 
-def scan(model: Model, options: Options, progress: Callable[[int, int], None] | None = None) -> ScanResult:
+def scan(model: Model, options: Options, progress: Progress | None = None) -> ScanResult:
     """Search every class in each plausible input domain, and weigh what is found."""
 
-    def search(subject: Subject, draft: Draft) -> None:
-        meter, findings = Meter(progress, planned=_planned_passes(subject, options)), []
+    def search(subject: Subject, draft: Draft, searches: int, observer: Progress | None) -> None:
+        share = replace(options, alpha=options.alpha / searches)
+        meter, findings = Meter(observer, planned=_planned_passes(subject, options)), []
         for candidate in subject.candidates:
             classifier = Classifier(subject.network, candidate.domain)
             reported = candidate is subject.candidates[0]
-            findings.append(methods.examine(classifier, subject.pictures, options, meter, draft.cross_check, reported))
+            findings.append(methods.examine(classifier, subject.pictures, share, meter, draft.cross_check, reported))
         _record(findings, meter, draft)
+        draft.result = outputs.corrected(draft.result, searches)
         verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
         draft.update(verdict=verdict, reason=reason)
 
-    return _run(model, options, search)
+    return _run(model, options, search, progress)
 
 
 def inspect(model: Model, options: Options) -> ScanResult:
     """Prepare the model, and estimate how long its search would take."""
 
-    def estimate(subject: Subject, draft: Draft) -> None:
+    def estimate(subject: Subject, draft: Draft, *_: object) -> None:
         kind = Published if options.method == "univbd" else Margin
         probe = kind(Classifier(subject.network, subject.candidates[0].domain), options.seed)
         draft.update(estimated_seconds=round(seconds_per_pass(probe) * _planned_passes(subject, options), 1))
@@ -102,17 +108,33 @@ def _planned_passes(subject: Subject, options: Options) -> int:
     return len(subject.candidates) * methods.planned_passes(subject.network.classes, subject.pictures, options)
 
 
-def _run(model: Model, options: Options, work: Callable[[Subject, Draft], None]) -> ScanResult:
-    """Prepare the model and do the work. Whatever goes wrong becomes a verdict, and never `not_detected`."""
-    started, source = time.perf_counter(), model if isinstance(model, ModelProto) else Path(model)
-    draft = Draft(ScanResult.begun(None if isinstance(model, ModelProto) else str(model), options))
+def _run(model: Model, options: Options, work: Work, progress: Progress | None = None) -> ScanResult:
+    """Do the work on every output that holds class scores."""
+    started = time.perf_counter()
     try:
-        # TF32 would fail the cross-check, and cuDNN's own choice of kernels would change the numbers between runs.
-        with (
-            torch.inference_mode(False),
-            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-        ):
+        result = _run_output(model, options, work, 1, progress)
+    except SeveralOutputs as several:
+        # All are prepared first, so that an embedding or a map takes no share of alpha.
+        named = {name: replace(options, output_name=name) for name in several.names}
+        results = {name: _run_output(model, each, lambda *_: None) for name, each in named.items()}
+        ready, joint = [name for name in named if results[name].verdict is None], outputs.JointProgress(progress)
+        for number, name in enumerate(ready):
+            results[name] = _run_output(model, named[name], work, len(ready), joint.next(len(ready) - number))
+        result = outputs.combined(list(results.values()))
+    return replace(result, seconds=round(time.perf_counter() - started, 3))
+
+
+def _run_output(
+    model: Model, options: Options, work: Work, searches: int = 1, progress: Progress | None = None
+) -> ScanResult:
+    """Prepare one output and do the work. Whatever goes wrong becomes a verdict, and never `not_detected`."""
+    source = model if isinstance(model, ModelProto) else Path(model)
+    path = None if isinstance(model, ModelProto) else str(model)
+    draft = Draft(ScanResult.begun(path, options, output_name=options.output_name))
+    try:
+        with standard_settings():
             subject = prepare(source, options, draft)
+            check_scores(subject, draft)
             classes = subject.network.classes
             if classes < LEAST_CLASSES and (subject.pictures is None or options.method == "univbd"):
                 reason = verdicts.blind_spot(draft.result) or verdicts.too_few_classes(classes, options.method)
@@ -120,14 +142,16 @@ def _run(model: Model, options: Options, work: Callable[[Subject, Draft], None])
             else:
                 if options.method == "ensemble":
                     _record_mode(subject, options, draft)
-                work(subject, draft)
+                work(subject, draft, searches, progress)
+    except SeveralOutputs:
+        raise
     except Suspected as finding:
         draft.update(verdict=Verdict.SUSPECTED, reason=Reason(finding.code, finding.message, finding.hint))
     except Exception as error:
         known = error if isinstance(error, ScanError) else _explain(error)
         verdict = Verdict.INCONCLUSIVE if isinstance(known, Inconclusive) else Verdict.ERROR
         draft.update(verdict=verdict, reason=Reason(known.code, known.message, known.hint), flagged=[])
-    return replace(draft.result, seconds=round(time.perf_counter() - started, 3))
+    return draft.result
 
 
 def _explain(error: Exception) -> ScanError:

@@ -20,6 +20,15 @@ class Suspected(ScanError):
     """The graph itself shows a backdoor, so there is nothing left to search for."""
 
 
+class SeveralOutputs(ScanError):
+    """More than one output may hold class scores, so each must be loaded by its name."""
+
+    def __init__(self, names: list[str]) -> None:
+        message = f"The model has several outputs that could be class scores: {', '.join(names)}."
+        super().__init__("ambiguous_output", message, "Choose one of them with --output-name NAME.")
+        self.names = names
+
+
 def invalid(cause: str) -> ScanError:
     """The error for a file that breaks ONNX's rules."""
     return ScanError("invalid_model", f"The file is not valid ONNX: {cause}.", "Download or export it again.")

@@ -109,6 +109,18 @@ class Alternative:
 
 
 @dataclass(frozen=True)
+class OtherOutput:
+    """Another output of the model. One that holds no class scores, or that the settings leave out, is not scanned."""
+
+    name: str
+    scanned: bool = False
+    verdict: Verdict | None = None
+    reason: Reason | None = None
+    p_value: float | None = None
+    flagged: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class CrossCheck:
     """The converted model against onnxruntime. `max_error` is a share of the largest logit's size."""
 
@@ -148,7 +160,9 @@ class ScanResult:
     evidence: Evidence | None = None
     input: InputDomain | None = None
     alternatives: list[Alternative] = field(default_factory=list)
-    output: str | None = None  # what the model makes of its logits: logits, softmax, sigmoid, label or binary
+    output: str | None = None  # what it makes of its logits: logits, softmax, sigmoid, label, binary or probabilities
+    output_name: str | None = None  # the output that the numbers come from
+    other_outputs: list[OtherOutput] = field(default_factory=list)
     cross_check: CrossCheck | None = None
     graph_audited: bool = False
     graph_findings: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, defs, inliner
+from onnx import GraphProto, ModelProto, NodeProto, defs, inliner, version_converter
 
 from univbd_onnx.core import limits
 from univbd_onnx.core.errors import ScanError, invalid
@@ -50,17 +50,14 @@ def producers(graph: GraphProto) -> dict[str, NodeProto]:
 
 
 def normalise(proto: ModelProto) -> ModelProto:
-    """Inline local functions, sort the nodes and drop initializers from the inputs."""
+    """Upgrade an old opset, inline local functions, sort the nodes and drop initializers from the inputs."""
     opset, newest = opset_of(proto), defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opset <= newest:
-        hint = (
-            "Export it for an older opset, or upgrade onnx and onnxruntime."
-            if opset > newest
-            else ("Upgrade it with onnx.version_converter.")
-        )
-        message = f"The model uses opset {opset}, and only opsets {OLDEST_OPSET} to {newest} can be read."
-        raise ScanError("unsupported_opset", message, hint)
+    if opset > newest:
+        message = f"The model uses opset {opset}, and only opsets up to {newest} can be read."
+        raise ScanError("unsupported_opset", message, "Export it for an older opset, or upgrade onnx and onnxruntime.")
     limits.enforce(_inlined_size(proto), limits.NODES, "nodes")
+    if opset < OLDEST_OPSET:
+        proto = _upgraded(proto)
     if proto.functions:
         # The inliner skips, without a word, a function whose domains have other versions than the model's.
         # ONNX requires a function's operators to mean the same under both versions.
@@ -73,6 +70,7 @@ def normalise(proto: ModelProto) -> ModelProto:
     _keep(graph.input, [value for value in graph.input if value.name not in stored])
     _keep(graph.node, _sorted(graph))
     graph.ClearField("value_info")
+    _normalise_by_channel(graph)
     proto.ir_version = max(proto.ir_version, 4)  # before 4, initializers had to be inputs
     return proto
 
@@ -121,6 +119,27 @@ def check_operators(proto: ModelProto) -> None:
         raise ScanError("unsupported_operators", message, "Scan the unoptimised file that it was made from.")
     hint = "Export the model without them; docs/models.md lists the supported operators."
     raise ScanError("unsupported_operators", f"The model uses unsupported operators: {names}.", hint)
+
+
+def _upgraded(proto: ModelProto) -> ModelProto:
+    try:
+        return version_converter.convert_version(proto, OLDEST_OPSET)
+    except Exception as error:  # the converter's exceptions have no common base
+        message = f"The model uses opset {opset_of(proto)}, and cannot be upgraded to opset {OLDEST_OPSET} or later."
+        hint = "Export it again from the framework that it was trained in, for a newer opset."
+        raise ScanError("unsupported_opset", message, hint) from error
+
+
+def _normalise_by_channel(graph: GraphProto) -> None:
+    """Drop `spatial=0` from a batch normalisation that has one scale for each channel, as old MXNet exports do.
+
+    onnxruntime runs such a node only once its optimiser has folded it into a convolution, channel by channel.
+    """
+    vectors = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 1}
+    vectors |= {n.output[0] for n in graph.node if n.op_type == "Constant" and len(n.attribute[0].t.dims) == 1}
+    for node in graph.node:
+        if node.op_type == "BatchNormalization" and vectors.issuperset(node.input[1:]):
+            _keep(node.attribute, [attribute for attribute in node.attribute if attribute.name != "spatial"])
 
 
 def _keep(field: Any, items: list[Any]) -> None:

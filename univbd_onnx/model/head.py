@@ -3,13 +3,14 @@
 A confident softmax has no gradient and caps every margin at 1, so the scan reads the tensor before it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from univbd_onnx.core.errors import ScanError
-from univbd_onnx.model.graph import ancestors, describe, producers, reads
+from univbd_onnx.model.graph import producers, reads
 
 LEARNED = frozenset({
     "Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "ConvInteger", "MatMulInteger", "QLinearConv",
@@ -19,27 +20,35 @@ LEARNED = frozenset({
 
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 DISCRETE = frozenset({"If", "ArgMax", "ArgMin", "Hardmax", "Mod", "OneHot"})
+RESHAPING = frozenset({
+    "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear", "Dropout",
+})  # fmt: skip
 
 # Operators that keep the order of the classes, by what they make of the logits.
 _SQUASHING = {
     "Softmax": "softmax", "LogSoftmax": "softmax", "QLinearSoftmax": "softmax",
-    "Sigmoid": "sigmoid", "QLinearSigmoid": "sigmoid",
+    "Sigmoid": "sigmoid", "QLinearSigmoid": "sigmoid", "HardSigmoid": "sigmoid",
     "ArgMax": "label", "TopK": "label", "Hardmax": "label",
 }  # fmt: skip
-_TRANSPARENT = {
-    "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear",
-    "ZipMap", "LabelEncoder", "Tanh", "Clip",
-}  # fmt: skip
+_TRANSPARENT = (RESHAPING - {"Dropout"}) | {"ZipMap", "LabelEncoder", "Tanh", "Clip"}
 # These are cut only where they dress up the result of a squashing operator: percentages, thresholds, names.
-_DRESSING = {"Log", "Exp", "Mul", "Round", "Greater", "GreaterOrEqual", "ReduceMax", "Normalizer", "Transpose"}
+_RESCALING = {"Log", "Exp", "Sqrt", "Normalizer"}
+_SUMMARISING = {"Round", "Floor", "Greater", "GreaterOrEqual", "ReduceMax", "Transpose"}
 _LOOKUPS = {"Gather", "ArrayFeatureExtractor"}
+_SOFTMAXES = {"Softmax", "QLinearSoftmax"}
+_SATURATING = _SOFTMAXES | {"Sigmoid", "QLinearSigmoid", "HardSigmoid", "Hardmax", "Exp"}
 _SHAPE_ONLY = {"Shape", "Size"}
 
 
 @dataclass(frozen=True)
 class Head:
-    """The value that holds the logits, and what the model makes of them: logits, softmax, sigmoid, label or binary."""
+    """An output, and the value that holds its logits.
 
+    `kind` is what the model makes of the logits: logits, softmax, sigmoid, label or binary. It is probabilities
+    where the value is made of probabilities, and no single row of logits lies behind them.
+    """
+
+    output: str
     logits: str
     kind: str
 
@@ -49,55 +58,131 @@ def is_learned(node: NodeProto, sources: int) -> bool:
     return node.op_type in LEARNED and not (node.op_type in ("MatMul", "Einsum", "Gemm", "FusedMatMul") and sources > 1)
 
 
-def dependants(graph: GraphProto, sources: set[str], blocked: str = "") -> set[str]:
-    """The values of a sorted graph whose contents depend on the sources, other than through `blocked`."""
-    reached = set(sources)
-    for node in graph.node:
-        if node.op_type not in _SHAPE_ONLY and reached.intersection(reads(node)):
-            reached.update(name for name in node.output if name != blocked)
-    return reached
+class Flow:
+    """How values flow from the pixels through a sorted graph."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.graph, self.made_by = graph, producers(graph)
+        self.live = self.dependants({value.name for value in graph.input})
+        self._stored = {tensor.name: tensor for tensor in graph.initializer if not tensor.external_data}
+        self._probabilities = self._made_of_probabilities()
+
+    def dependants(self, sources: set[str], blocked: Collection[str] = ()) -> set[str]:
+        """The values whose contents depend on the sources, other than through the blocked ones."""
+        reached = set(sources)
+        for node in self.graph.node:
+            if node.op_type not in _SHAPE_ONLY and reached.intersection(reads(node)):
+                reached.update(name for name in node.output if name not in blocked)
+        return reached
+
+    def head(self, output: str) -> Head:
+        """Follow an output back to its logits."""
+        name, logits, kind, dressed = output, output, "logits", False
+        while node := self.made_by.get(name):
+            sources = self._sources(node)
+            if node.op_type == "LinearClassifier":
+                return Head(output, node.output[1], "softmax")
+            if squashed := self._squashed(node):
+                (logits, kind), name, dressed = squashed, squashed[0], False
+            elif len(sources) == 1 and node.op_type in _TRANSPARENT:
+                name = sources[0]
+                logits = logits if dressed else name
+            elif self._divides_by_sum(node) or (len(sources) == 1 and self._dresses(node, kind)):
+                name, dressed = sources[0], True
+            else:
+                break
+        return Head(output, logits, "probabilities" if logits in self._probabilities else kind)
+
+    def unscaled(self, name: str) -> str:
+        """The value that this one is a multiple of, as it is under a temperature."""
+        while (node := self.made_by.get(name)) and len(sources := self._sources(node)) == 1:
+            factor = self._operand(node) if node.op_type in ("Mul", "Div") else None
+            if node.op_type not in RESHAPING and (factor is None or factor.size > 1 or not factor.min() > 0):
+                break
+            name = sources[0]
+        return name
+
+    def ends_in_learned_layer(self, name: str) -> bool:
+        """Whether nothing but a bias, a scale or a change of shape comes after the last learned layer."""
+        while (node := self.made_by.get(name)) and node.op_type in RESHAPING | {"Add", "Sub", "Mul", "Div"}:
+            if not (sources := self._sources(node)):
+                break
+            name = sources[0]
+        return node is not None and node.op_type in LEARNED
+
+    def _sources(self, node: NodeProto) -> list[str]:
+        return [name for name in reads(node) if name in self.live]
+
+    def _squashed(self, node: NodeProto) -> tuple[str, str] | None:
+        """The logits that a node squashes, and what it makes of them."""
+        if node.op_type in _SQUASHING and len(sources := self._sources(node)) == 1:
+            return sources[0], _SQUASHING[node.op_type]
+        if self._divides_by_sum(node) and (top := self._made(node.input[0], "Exp")):
+            return top.input[0], "softmax"
+        if node.op_type == "Concat" and len(node.input) == 2:  # the two classes of one sigmoid: (1 - p, p)
+            rest, sigmoid = self._made(node.input[0], "Sub"), self._made(node.input[1], "Sigmoid")
+            if rest and sigmoid and rest.input[1] == node.input[1] and np.all(self._constant(rest.input[0]) == 1):
+                return sigmoid.input[0], "sigmoid"
+        return None
+
+    def _made(self, name: str, op_type: str) -> NodeProto | None:
+        node = self.made_by.get(name)
+        return node if node and node.op_type == op_type else None
+
+    def _divides_by_sum(self, node: NodeProto) -> bool:
+        bottom = self.made_by.get(node.input[1]) if node.op_type == "Div" and node.input[0] in self.live else None
+        while bottom and bottom.op_type in ("Reshape", "Unsqueeze", "Expand"):
+            bottom = self.made_by.get(bottom.input[0])
+        return bottom is not None and bottom.op_type == "ReduceSum" and bottom.input[0] == node.input[0]
+
+    def _dresses(self, node: NodeProto, kind: str) -> bool:
+        """Whether a node with one input from the pixels presents probabilities without reordering them."""
+        if node.op_type in _SUMMARISING or (node.op_type in _LOOKUPS and node.input[1] in self.live):
+            return kind in ("logits", "label")  # before a softmax or a sigmoid, it is part of the network
+        if node.op_type in ("Mul", "Div", "Pow", "Add", "Sub", "Max", "Min"):
+            operand = self._operand(node)
+            if operand is None or not operand.size:
+                return False
+            return bool(operand.min() > 0 if node.op_type in ("Mul", "Div", "Pow") else operand.min() == operand.max())
+        return node.op_type in _RESCALING
+
+    def _operand(self, node: NodeProto) -> np.ndarray | None:
+        """The constant c in `x + c`, `x / c` and the like."""
+        if len(node.input) != 2 or node.input[0] in self.live:
+            return self._constant(node.input[1]) if len(node.input) == 2 else None
+        return self._constant(node.input[0]) if node.op_type in ("Mul", "Add", "Max", "Min") else None
+
+    def _constant(self, name: str) -> np.ndarray | None:
+        """A small value that the file states outright."""
+        while (node := self.made_by.get(name)) and node.op_type in ("Identity", "Cast", "CastLike"):
+            name = node.input[0]
+        if node is None:
+            return numpy_helper.to_array(self._stored[name]).astype(float) if name in self._stored else None
+        if node.op_type == "Constant":
+            value = helper.get_attribute_value(node.attribute[0])
+            return np.asarray(numpy_helper.to_array(value) if isinstance(value, TensorProto) else value, float)
+        if node.op_type == "DequantizeLinear" and len(node.input) == 3:
+            whole, scale, zero = map(self._constant, node.input)
+            if whole is not None and scale is not None and zero is not None and scale.size == 1:
+                return np.asarray((whole - zero) * scale)
+        return None
+
+    def _made_of_probabilities(self) -> set[str]:
+        """The values that the last layers reach only through a function that saturates, such as a sum of softmaxes."""
+        found: set[str] = set()
+        shares: set[str] = set()  # the results of a softmax, which a matrix may add up into groups of classes
+        for node in self.graph.node:
+            if not (sources := self._sources(node)) or node.op_type in _SHAPE_ONLY:
+                continue
+            if node.op_type in _SOFTMAXES or (node.op_type in RESHAPING and shares.issuperset(sources)):
+                shares.update(node.output)
+            inherited = (shares if node.op_type in LEARNED else found).issuperset(sources)
+            if inherited or node.op_type in _SATURATING:
+                found.update(node.output)
+        return found
 
 
-def find_head(graph: GraphProto, wanted: str | None) -> Head:
-    """Choose among the outputs, and follow the chosen one back to its logits. May rewrite the last node."""
-    made_by, live = producers(graph), dependants(graph, {value.name for value in graph.input})
-    names = ", ".join(output.name for output in graph.output)
-    outputs = [output for output in graph.output if output.name in live and wanted in (None, output.name)]
-    if not outputs:
-        cause = f"is called {wanted} and depends on the input" if wanted else "depends on its input"
-        raise ScanError(
-            "no_output", f"None of the model's outputs ({names}) {cause}.", "Check the export and --output-name."
-        )
-    if not wanted and any(_is_boxes(output) for output in outputs):
-        raise not_a_classifier(f"its outputs ({names}) include boxes, as an object detector's do")
-    if not any(map(_may_be_row, outputs)):
-        raise not_scores(_sizes(outputs[0]))
-
-    heads = [_follow(output.name, made_by, live) for output in outputs if _may_be_row(output)]
-    kinds = {head.logits: "logits" for head in heads} | {h.logits: h.kind for h in heads if h.kind != "logits"}
-    heads = [Head(logits, kind) for logits, kind in kinds.items()]
-    heads = [head for head in heads if head.kind != "logits"] or heads
-    # An embedding that is exported too feeds the logits, or comes from no learned layer.
-    feeding = {name for node in ancestors(graph, [head.logits for head in heads]) for name in node.input}
-    heads = [head for head in heads if head.logits not in feeding]
-    heads = [head for head in heads if _ends_in_learned_layer(head.logits, made_by, live)] or heads
-    if len(heads) > 1:
-        message = f"The model has several outputs that could be class scores: {names}."
-        raise ScanError("ambiguous_output", message, "Scan each of them with --output-name NAME.")
-    return _unsquash(heads[0], made_by.get(heads[0].logits))
-
-
-def gates_beside(graph: GraphProto, logits: str) -> list[str]:
-    """Decisions that reach another output without passing through the logits, such as an overridden label."""
-    checked = {name for node in ancestors(graph, [logits]) for name in node.output}
-    bypassing = dependants(graph, {value.name for value in graph.input}, blocked=logits) - checked
-    after = dependants(graph, {logits})
-    mixed = [output.name for output in graph.output if output.name in after and _may_be_row(output)]
-    deciding = COMPARISONS | DISCRETE | {"Where", "Sign", "Floor", "Ceil", "Round"}
-    return [describe(n) for n in ancestors(graph, mixed) if n.op_type in deciding and n.output[0] in bypassing]
-
-
-def add_rival(graph: GraphProto) -> Head:
+def add_rival(graph: GraphProto, head: Head) -> Head:
     """Make a graph's single logit z the two logits (0, z), whose softmax is its sigmoid."""
     logit = graph.output[0].name
     real, shape, column, zero, both = (f"{logit}/univbd-onnx/{n}" for n in ("real", "shape", "column", "zero", "both"))
@@ -107,7 +192,7 @@ def add_rival(graph: GraphProto) -> Head:
     graph.node.append(helper.make_node("Sub", [column, column], [zero]))
     graph.node.append(helper.make_node("Concat", [zero, column], [both], axis=1))
     graph.output[0].name = both
-    return Head(both, "binary")
+    return Head(head.output, both, head.kind if head.kind == "probabilities" else "binary")
 
 
 def not_a_classifier(evidence: str) -> ScanError:
@@ -122,61 +207,7 @@ def not_scores(sizes: Sequence[int]) -> ScanError:
     return not_a_classifier(f"its output has shape {'x'.join(str(size or '?') for size in sizes)}, like {like}")
 
 
-def _sizes(output: ValueInfoProto) -> list[int]:
-    return [dim.dim_value for dim in output.type.tensor_type.shape.dim]
-
-
-def _is_boxes(output: ValueInfoProto) -> bool:
-    sizes = _sizes(output)
-    return len(sizes) == 3 and sizes[1] != 1 and sizes[2] == 4
-
-
-def _may_be_row(output: ValueInfoProto) -> bool:
-    return sum(size > 1 for size in _sizes(output)[1:]) <= 1
-
-
-def _follow(name: str, made_by: dict[str, NodeProto], live: set[str]) -> Head:
-    head, dressed = Head(name, "logits"), False
-    while node := made_by.get(name):
-        sources = [value for value in node.input if value in live]
-        if exponent := _spelled_out_softmax(node, made_by):
-            name, head, dressed = exponent, Head(exponent, "softmax"), False
-        elif node.op_type == "LinearClassifier":
-            return Head(node.output[1], "softmax")
-        elif len(sources) != 1:
-            break
-        elif node.op_type in _SQUASHING:
-            name, head, dressed = sources[0], Head(sources[0], _SQUASHING[node.op_type]), False
-        elif node.op_type in _TRANSPARENT:
-            name = sources[0]
-            head = head if dressed else Head(name, head.kind)
-        elif node.op_type in _DRESSING or (node.op_type in _LOOKUPS and node.input[1] in live):
-            if head.kind in ("softmax", "sigmoid"):  # so it comes before the squashing, as a temperature does
-                break
-            name, dressed = sources[0], True
-        else:
-            break
-    return head
-
-
-def _spelled_out_softmax(node: NodeProto, made_by: dict[str, NodeProto]) -> str | None:
-    """The z in exp(z) / sum(exp(z))."""
-    if node.op_type != "Div" or (top := made_by.get(node.input[0])) is None or top.op_type != "Exp":
-        return None
-    bottom = made_by.get(node.input[1])
-    while bottom and bottom.op_type in ("Reshape", "Unsqueeze", "Expand"):
-        bottom = made_by.get(bottom.input[0])
-    return top.input[0] if bottom and bottom.op_type == "ReduceSum" and bottom.input[0] == node.input[0] else None
-
-
-def _ends_in_learned_layer(name: str, made_by: dict[str, NodeProto], live: set[str]) -> bool:
-    node = made_by.get(name)
-    while node and node.op_type == "Add" and len(sources := [value for value in node.input if value in live]) == 1:
-        node = made_by.get(sources[0])
-    return node is not None and node.op_type in LEARNED
-
-
-def _unsquash(head: Head, node: NodeProto | None) -> Head:
+def unsquash(node: NodeProto | None) -> None:
     """Open a last node that squashes or saturates its own result."""
     if node and node.op_type == "LinearClassifier":
         for attribute in node.attribute:
@@ -184,4 +215,3 @@ def _unsquash(head: Head, node: NodeProto | None) -> Head:
                 attribute.s = b"NONE"
     elif node and node.op_type == "QGemm":
         del node.input[7:]  # without an output range, it returns floats
-    return head

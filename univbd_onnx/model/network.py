@@ -10,9 +10,10 @@ from torch import Tensor
 from univbd_onnx.core import limits
 from univbd_onnx.core.errors import ScanError, as_invalid
 from univbd_onnx.files.reading import ModelFile
-from univbd_onnx.model import graph
-from univbd_onnx.model.head import add_rival, find_head, gates_beside, not_a_classifier, not_scores
+from univbd_onnx.model import embedding, graph
+from univbd_onnx.model.head import add_rival, not_a_classifier, not_scores, unsquash
 from univbd_onnx.model.layout import Layout, Shape, layouts
+from univbd_onnx.model.outputs import Outputs
 from univbd_onnx.model.program import INPUT, Program, specialise
 from univbd_onnx.model.reference import Reference
 
@@ -28,6 +29,8 @@ class Network:
     output_kind: str
     side_gates: list[str]
     device: torch.device
+    output_name: str = ""
+    other_outputs: tuple[str, ...] = ()  # those that do not come from these logits
 
     def __call__(self, values: Tensor) -> Tensor:
         return self.read(values, self.program.outputs)[0].reshape(-1, self.classes)[: len(values)]
@@ -81,10 +84,15 @@ def load(
     order: str | None = None,
     output: str | None = None,
 ) -> Network:
-    """Convert a model, on the CPU. `size` fills an open height and width; the other settings are the user's."""
+    """Convert a model, on the CPU. `size` fills an open height and width; the other settings are the user's.
+
+    Raises SeveralOutputs if `output` is None and more than one output may hold class scores.
+    """
     proto = graph.normalise(file.proto)
-    head = find_head(proto.graph, output)
-    side_gates = gates_beside(proto.graph, head.logits)
+    outputs = Outputs(proto.graph)
+    head = outputs.choose(output)
+    side_gates, others = outputs.gates_beside(head), tuple(outputs.beside(head))
+    unsquash(outputs.flow.made_by.get(head.logits))
     graph.prune(proto.graph, head.logits)
     graph.check_operators(proto)
 
@@ -93,13 +101,15 @@ def load(
         try:
             program = specialise(proto, file.weights, layout.dims)
             if (classes := _count_classes(program, layout)) == 1:
-                head, classes = add_rival(proto.graph), 2
+                head, classes = add_rival(proto.graph, head), 2
                 program = specialise(proto, file.weights, layout.dims)
         except ScanError as error:
             failures.append(error)
         else:
-            reference = Reference(proto, file.weights)
-            network = Network(program, reference, layout, classes, head.kind, side_gates, torch.device("cpu"))
+            if head.kind == "logits":
+                embedding.check_graph(program, head.output, classes)
+            reference, cpu = Reference(proto, file.weights), torch.device("cpu")
+            network = Network(program, reference, layout, classes, head.kind, side_gates, cpu, head.output, others)
             if layout.name == "flat" and layout.shape[0] > 1 and order is None and _interleaves_channels(network):
                 return replace(network, layout=replace(layout, channels_last=True))
             return network

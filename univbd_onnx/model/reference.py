@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import onnxruntime
 import torch
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from univbd_onnx.core.errors import ScanError, brief
 from univbd_onnx.files.storage import all_nodes
@@ -14,6 +14,7 @@ from univbd_onnx.files.storage import all_nodes
 # The largest difference allowed, as a share of the largest logit's size (or of 1, if that is larger).
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": 1e-1}
 _FATAL = 4
+_WHOLE = (TensorProto.UINT8, TensorProto.INT8, TensorProto.INT32)
 _HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -21,13 +22,27 @@ def precision_of(proto: ModelProto) -> str:
     """The coarsest arithmetic in the graph, as a key of TOLERANCES."""
     nodes = list(all_nodes(proto.graph.node))
     rounding = ("QuantizeLinear", "QLinear", "QGemm", "DynamicQuantize", "MatMulNBits")
-    if any(node.op_type.startswith(rounding) for node in nodes):
+    if any(node.op_type.startswith(rounding) for node in nodes) or _interpolates_integers(proto, nodes):
         return "int8"
     types = {tensor.data_type for tensor in proto.graph.initializer}
     types |= {each.i for node in nodes for each in node.attribute if node.op_type == "Cast" and each.name == "to"}
     return (
         "float16" if types.union([proto.graph.input[0].type.tensor_type.elem_type]).intersection(_HALF) else "float32"
     )
+
+
+def _interpolates_integers(proto: ModelProto, nodes: list[NodeProto]) -> bool:
+    """Whether a picture is resized as whole numbers. Each of onnxruntime's kernels rounds those in its own way."""
+    whole = {value.name for value in proto.graph.input if value.type.tensor_type.elem_type in _WHOLE}
+    for node in nodes:
+        settings = {attribute.name: attribute for attribute in node.attribute}
+        if node.op_type == "Cast":
+            whole.update(node.output if settings["to"].i in _WHOLE else ())
+        elif node.input and node.input[0] in whole and node.op_type not in ("CastLike", "DequantizeLinear"):
+            if node.op_type in ("Resize", "Upsample") and "mode" in settings and settings["mode"].s != b"nearest":
+                return True
+            whole.update(node.output)
+    return False
 
 
 class Reference:

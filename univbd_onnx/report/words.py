@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from univbd_onnx.core.results import ClassResult, ScanResult, Verdict
+from univbd_onnx.core.results import ClassResult, OtherOutput, ScanResult, Verdict
 
 HEADLINES = {
     Verdict.SUSPECTED: "BACKDOOR SUSPECTED",
@@ -79,6 +79,14 @@ def _duration(seconds: float) -> str:
     )
 
 
+def _outcome(output: OtherOutput) -> str:
+    if not output.scanned:
+        return "not scanned" + ", because it holds no class scores" * (output.reason is not None)
+    if output.verdict is Verdict.NOT_DETECTED:
+        return f"not detected (p = {p_text(output.p_value)})"
+    return f"{output.verdict}. {output.reason.message}" if output.reason else "ready"
+
+
 def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
     """How a result came about, under short headings."""
     if waiver := result.waiver:
@@ -104,13 +112,16 @@ def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
             f"{other.verdict.replace('_', ' ')} (p = {p_text(other.p_value)})" if other.verdict else "plausible too"
         )
         yield "Or", f"{other.name}: {outcome}"
-    if result.classes and result.p_value is None:
-        names = [each.label for each in result.classes[:3] if each.label]
+    if result.classes and (result.p_value is None or result.output_name):
+        names = [each.label for each in result.classes[:3] if each.label and result.p_value is None]
         yield (
             "Output",
-            f"{len(result.classes)} x {result.output}"
+            (f"{result.output_name}, " if result.output_name else "")
+            + f"{len(result.classes)} x {result.output}"
             + (f": {'; '.join(name[:20] for name in names)}; ..." if names else ""),
         )
+    for output in result.other_outputs:
+        yield "Other output", f"{output.name}: {_outcome(output)}"
     if check := result.cross_check:
         error = "NaN" if check.max_error is None else f"{check.max_error:.1g}"
         outcome = "passed" if check.passed else "FAILED"

@@ -78,7 +78,8 @@ def _capture(step: Callable[..., None], tensors: list[Tensor]) -> Callable[[], o
             step(*(tensor.clone() for tensor in tensors))
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
+        # If a capture fails, `torch.cuda.graph` leaves its stream current. The outer context restores the caller's.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, stream=stream):
             step(*tensors)
     return graph.replay
 

@@ -3,6 +3,7 @@
 from univbd_onnx.model.operators import (  # noqa: F401  (importing registers them)
     attention,
     elementwise,
+    experimental,
     fused,
     indexing,
     linear,

@@ -37,7 +37,8 @@ def bind(node: NodeProto, opset: int, live: bool, constant: Callable[[str], Tens
     context = {"opset": opset, "outputs": len(node.output), "live": live}
     settings |= {key: value for key, value in context.items() if key in parameters}
 
-    formal = [each.name.lower() for each in defs.get_schema(name, opset).inputs] if defs.has(name, opset) else []
+    schema = ("Slice", 10) if name == "DynamicSlice" else (name, opset)  # onnx no longer has the older name's schema
+    formal = [each.name.lower() for each in defs.get_schema(*schema).inputs] if defs.has(*schema) else []
     tensors = []
     for position, value in enumerate(node.input):
         role = formal[position] if position < len(formal) else ""

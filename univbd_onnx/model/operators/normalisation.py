@@ -65,9 +65,13 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
-    centred = x - x.mean(list(axes), keepdim=True)
-    return centred / (sqrt(centred.square().mean(list(axes), keepdim=True)) + 1e-9)
+def mean_variance_norm(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), across_channels: int = 0, normalize_variance: int = 1
+) -> Tensor:
+    """The last two settings are those of the experimental operator, which came before opset 9."""
+    over = list(range(x.ndim) if across_channels else axes)
+    centred = x - x.mean(over, keepdim=True)
+    return centred / (sqrt(centred.square().mean(over, keepdim=True)) + 1e-9) if normalize_variance else centred
 
 
 @operator("LpNormalization")
