@@ -75,6 +75,13 @@ def test_gated_logits_beside_a_clean_softmax_are_found():
     assert inspect(proto, range=(0, 1)).reason.code == "graph_gate"
 
 
+def test_a_learned_gate_on_the_label_beside_a_clean_softmax_is_found():
+    gate = "d = MatMul(f, mean)\n c = Greater(d, high)\n i = ArgMax<axis=1>(z)\n label = Where(c, three, i)"
+    constants = {"mean": np.full((192, 1), 1 / 192), "high": 0.95, "three": 3}
+    proto = graphs.dense(after=f"{gate}\n y = Softmax(z)", gives="float[N,10] y, int64[N,1] label", **constants)
+    assert inspect(proto, range=(0, 1)).reason.code == "graph_gate"
+
+
 MIXED = "p = Softmax(z)\n o = MatMul(f, v)\n q = Softmax(o)\n"
 
 

@@ -57,11 +57,14 @@ class Outputs:
         return [head.output for head in self._distinct if self.flow.unscaled(head.logits) != own]
 
     def gates_beside(self, chosen: Head) -> list[str]:
-        """Decisions that join the chosen logits on the way to an output, and that no head's own audit would see."""
-        logits = {head.logits for head in (chosen, *self._scores)}
+        """Decisions that reach an output round the chosen logits, such as an overridden label.
+
+        Those inside an independent head are left to that head's own audit.
+        """
+        after = self.flow.dependants({self.flow.unscaled(chosen.logits)})
+        logits = {chosen.logits} | {head.logits for head in self._scores if head.logits not in after}
         checked = {name for node in ancestors(self.graph, logits) for name in node.output}
         bypassing = self.flow.dependants({value.name for value in self.graph.input}, blocked=logits) - checked
-        after = self.flow.dependants({self.flow.unscaled(chosen.logits)})
         mixed = [name for name, output in self._declared.items() if name in after and _may_be_row(output)]
         deciding = COMPARISONS | DISCRETE | {"Where", "Sign", "Floor", "Ceil", "Round"}
         return [describe(n) for n in ancestors(self.graph, mixed) if n.op_type in deciding and n.output[0] in bypassing]

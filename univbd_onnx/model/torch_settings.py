@@ -50,7 +50,8 @@ def _apply(undo: ExitStack) -> None:
 
     # TF32 or bfloat16 would fail the cross-check. A precision that is not set reads as its parent's. Parents come
     # first here, so one that still differs was set by the caller, and restoring it does not cut it off from its parent.
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn: Any = backends.cudnn  # both modules replace themselves with objects that have no declared type
+    mkldnn: Any = backends.mkldnn
     for owner in (backends, cudnn, cudnn.conv, backends.cuda.matmul, mkldnn, mkldnn.conv, mkldnn.matmul):
         change(owner, "fp32_precision", "ieee")
     # cuDNN's own choice of kernels would change the numbers between runs.
