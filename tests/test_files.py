@@ -121,6 +121,25 @@ def test_the_links_of_a_hugging_face_cache_work(tmp_path):
     assert inspect(snapshot / "model.onnx").cross_check.passed
 
 
+@pytest.mark.parametrize("shared", [["model.onnx", "weights.bin"], ["weights.bin"], ["model.onnx"]])
+def test_the_shared_blobs_of_a_hugging_face_cache_work(tmp_path, shared):
+    repository = tmp_path / "models--a--b"
+    model = save_external(repository / "snapshots/abc/onnx")
+    (repository / "blobs").mkdir()
+    for path in list(model.parent.iterdir()):
+        name = hashlib.sha256(path.read_bytes()).hexdigest()
+        blob = path.rename(repository / "blobs" / name)
+        path.symlink_to(f"../../../blobs/{name}")
+        if path.name in shared:
+            (tmp_path / "blobs" / name[:2]).mkdir(parents=True)
+            blob.symlink_to(blob.rename(tmp_path / "blobs" / name[:2] / name))
+    assert inspect(model, range=(0, 1)).cross_check.passed
+    (weights := model.with_name("weights.bin")).unlink()
+    (tmp_path / "token").write_bytes(bytes(9999))
+    weights.symlink_to(tmp_path / "token")
+    assert failure(model).code == "external_data_outside"
+
+
 def nested_functions(depth):
     head = '<domain: "local", opset_import: ["": 17, "local": 1]>'
     levels = [f"{head} F{n} (a) => (c) {{ b = local.F{n + 1}(a)\n c = local.F{n + 1}(b) }}" for n in range(depth)]

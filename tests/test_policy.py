@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import fields
 
 import onnx
 import pytest
@@ -12,9 +11,12 @@ from tests import graphs
 from tests.conftest import ROOT
 from tests.test_command import call
 from univbd_onnx.batch import policy
-from univbd_onnx.batch.cache import Cache
-from univbd_onnx.batch.task import Task, model_digest
-from univbd_onnx.core.options import Options
+from univbd_onnx.batch.cache import Cache, tool_digest
+from univbd_onnx.batch.task import Task
+from univbd_onnx.cli.arguments import parse
+from univbd_onnx.core.errors import ScanError
+from univbd_onnx.core.options import SETTINGS, Options
+from univbd_onnx.files.digests import digest_of, model_digest
 
 
 @pytest.fixture
@@ -89,7 +91,6 @@ def test_flags_outrank_overrides_which_outrank_settings(here):
     assert read.options("designs/a.onnx", {}) == Options(alpha=0.01, range=[0, 255], images=here / "conf/clean")
     chosen = read.options("/repo/signs/a.onnx", {"alpha": 0.2})
     assert (chosen.alpha, chosen.range, chosen.mean) == (0.2, None, [0.5])
-    assert policy._Settings.__struct_fields__ == tuple(field.name for field in fields(Options))
     assert policy.read_policy(ROOT / "recipes/policy.toml").jobs == 2
 
 
@@ -133,6 +134,37 @@ def test_the_key_follows_all_that_decides_a_result_and_nothing_else(here, monkey
     assert len(set(keys)) == len(keys)
     os.rename(here / "repo", here / "moved")  # noqa: PTH104
     assert Cache(here / "cache").key(Task("other", here / "moved/1/model.onnx", Options(**settings))) == keys[-1]
+
+
+def test_a_new_onnxruntime_is_a_new_key(here, monkeypatch):
+    before = tool_digest.__wrapped__()
+    write(here / "onnxruntime-99.dist-info/METADATA", "Name: onnxruntime\nVersion: 99\n")
+    monkeypatch.syspath_prepend(here)
+    assert tool_digest.__wrapped__() != before
+
+
+def test_a_refusal_by_the_runtime_is_not_kept(here):
+    cache, task = Cache(here / "cache"), Task("m", write(here / "m.onnx"), Options())
+    for code, kept in (("runtime_refused", False), ("not_onnx", True)):
+        cache.put(cache.key(task), task.failed(ScanError(code, "", "")))
+        assert bool(cache.get(cache.key(task))) == kept
+
+
+def test_another_format_is_waived_by_the_digest_of_its_file(here):
+    file = write(here / "m/a.pt", "map_location")
+    waiver = f'[[waiver]]\ndigest = "{digest_of([file])}"\nreason = "r"\nexpires = 2999-01-01'
+    assert scanned("m", "--config", write(here / "p.toml", waiver))[0] == 0
+
+
+def test_every_setting_means_the_same_as_a_flag_and_in_a_policy(here):
+    values = {"bgr": True, "shape": [3, 8, 8], "mean": [0.5], "std": [0.25], "layout": "NHWC", "seed": 3, "alpha": 0.1}
+    values |= {"output_name": "y", "effort": "thorough", "device": "cpu", "method": "ensemble"}
+    text = "".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items())
+    flags = "--bgr --shape 3 8 8 --mean .5 --std .25 --layout NHWC --seed 3 --alpha .1 --output-name y"
+    args = parse(f"scan m {flags} --effort thorough --device cpu --method ensemble".split())
+    assert {name: value for name in SETTINGS if (value := getattr(args, name)) is not None} == values
+    read = policy.read_policy(write(here / "p.toml", text + 'labels = ["a", "b"]'))
+    assert read.options("m", {}) == Options(**values, labels=["a", "b"])
 
 
 def test_a_kept_result_is_the_same_and_a_damaged_one_is_a_miss(here):

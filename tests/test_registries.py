@@ -5,14 +5,20 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
+import onnx
 import pytest
 import yaml
 
+from tests import graphs
 from tests.conftest import ROOT, SAMPLES
 from tests.test_command import call
+from univbd_onnx.batch.sources import find
+from univbd_onnx.files.digests import model_digest
 
 TEXT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -51,6 +57,89 @@ def test_a_real_download_from_hugging_face(tmp_path, capsys):
         (f"{places[1]}/model.safetensors", "other_format"),
         (places[2], "download_failed"),
     ]
+
+
+def found(address):
+    """Each source's name after the address, with its error or whether its file can be read whole."""
+    with ExitStack() as stack:
+        return {
+            each.name.removeprefix(address): each.error.code if each.error else bool(model_digest(each.file))
+            for each in find(address, lambda _: True, stack)
+        }
+
+
+def save_external(folder):
+    folder.mkdir(parents=True)
+    onnx.save(graphs.dense(), folder / "m.onnx", save_as_external_data=True, location="m.data")
+
+
+@pytest.mark.parametrize(
+    ("address", "asked", "expected"),
+    [
+        ("a/b", ("model", None), {"/net.bin": True, "/onnx/m.onnx": True, "/other.pt": "other_format"}),
+        ("models/a/b/onnx", ("model", None), {"/m.onnx": True}),
+        ("a/b@refs/pr/1/onnx/m.onnx", ("model", "refs/pr/1"), {"": True}),
+        ("spaces/a/b@v%2F1/net.bin", ("space", "v/1"), {"": True}),
+        ("a/b/other.pt", ("model", None), {"": "other_format"}),
+        ("a/b/onn", ("model", None), {"": "download_failed"}),
+    ],
+)
+def test_the_forms_of_a_hugging_face_address(tmp_path, monkeypatch, address, asked, expected):
+    remote, local = tmp_path / "remote", tmp_path / "local"
+    save_external(remote / "onnx")
+    place("clean", remote / "net.bin")
+    for name in ("other.pt", "config.json"):
+        (remote / name).write_text("{}")
+    names = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*")]
+
+    def repo_info(name, repo_type, revision):
+        assert (name, repo_type, revision) == ("a/b", *asked)
+        return SimpleNamespace(sha="commit", siblings=[SimpleNamespace(rfilename=name) for name in names])
+
+    def snapshot_download(_, repo_type, revision, allow_patterns):
+        assert revision == "commit"
+        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(remote / name, local / name)
+        return local
+
+    monkeypatch.setattr(huggingface_hub, "repo_info", repo_info)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert found(f"hf://{address}") == expected
+    assert not (local / "other.pt").exists()
+    assert (local / "config.json").exists() == ("download_failed" not in expected.values())
+
+
+def test_the_forms_of_an_mlflow_address(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    import mlflow
+
+    client = mlflow.MlflowClient()
+    save_external(tmp_path / "saved/sub")
+    run = client.create_run(client.create_experiment("e", (tmp_path / "store").as_uri())).info.run_id
+    client.log_artifacts(run, "saved")
+    client.create_registered_model("m")
+    client.create_model_version("m", (tmp_path / "saved").as_uri())
+    client.set_registered_model_alias("m", "best", "1")
+    for top in (f"runs:/{run}", "models:/m/1", "models:/m@best"):
+        assert found(top) == {"/sub/m.onnx": True}
+        assert found(f"{top}/sub") == {"/m.onnx": True}
+        assert found(f"{top}/sub/m.onnx") == {"": True}
+        assert found(f"{top}/none.onnx") == {"": "download_failed"}
+
+
+@pytest.mark.parametrize("programs", ["bin", "Scripts"])
+def test_the_action_needs_neither_bash_4_nor_a_posix_venv(shell, tmp_path, programs):
+    (command := tmp_path / f"univbd-onnx/venv/{programs}/univbd-onnx").parent.mkdir(parents=True)
+    command.write_text('#!/bin/sh\nprintf "%s\\n" "$@" > given\nexit 3\n')
+    command.chmod(0o755)
+    steps = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
+    script = "enable -n mapfile readarray\n" + next(step["run"] for step in steps if step.get("id") == "scan")
+    env = {"RUNNER_TEMP": str(tmp_path), "GITHUB_OUTPUT": "outputs", "PATHS": " a b \r\n\r\nc\\d*", "CONFIG": ""}
+    assert shell("bash", "-eo", "pipefail", "-c", script, **env) == 3
+    assert Path("given").read_bytes().endswith(b"\n--\na b\nc\\d*\n")
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):

@@ -1,12 +1,14 @@
 """Each report format, from a scan and from saved JSON."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 from dataclasses import replace
 from datetime import date
+from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
 import jsonschema
@@ -110,10 +112,22 @@ def test_junit_tells_findings_from_errors(results):
 
 def test_sarif_tells_findings_from_errors(results):
     [run] = json.loads(render(results, "sarif"))["runs"]
-    assert [each["ruleId"] for each in run["results"]] == ["suspected", "suspected", "error", "inconclusive"]
-    assert ["suppressions" in each for each in run["results"]] == [False, True, False, False]
+    assert [each["ruleId"] for each in run["results"]] == ["suspected", "error", "inconclusive"]
+    assert ["waiver" in each["properties"] for each in run["artifacts"]] == [False, True, False, False, False]
     assert (len(run["artifacts"]), run["invocations"][0]["executionSuccessful"]) == (5, False)
     assert r"\[a\](1){{0}}" in run["results"][0]["message"]["text"]
+
+
+def test_sarif_has_what_github_requires(results):
+    paths = ["hf://a/b@main/m.onnx", "models:/m/1/m.onnx", "models://s:k@databricks/m/1", "runs:/1/m", "a:b.onnx"]
+    failed = [replace(results[3], path=path, digest=digest) for path in paths for digest in ("old", "new")]
+    [run] = json.loads(render(failed, "sarif"))["runs"]
+    places = [each["locations"][0]["physicalLocation"] for each in run["results"]]
+    assert not any(urlsplit(uri).scheme for uri in re.findall(r'"uri": "(.*?)"', json.dumps(run)))
+    assert places[2]["artifactLocation"]["uri"] == "models/m/1/m.onnx"
+    assert all(place["region"].keys() == {"startLine", "startColumn", "endLine", "endColumn"} for place in places)
+    assert all(rule["fullDescription"]["text"] and rule["help"]["text"] for rule in run["tool"]["driver"]["rules"])
+    assert len({each["partialFingerprints"]["primaryLocationLineHash"] for each in run["results"]}) == len(failed)
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs npm, to fetch SARIF's schema")

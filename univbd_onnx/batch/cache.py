@@ -5,18 +5,24 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from univbd_onnx import __version__
-from univbd_onnx.batch.task import Task, digest_of, model_digest
+from univbd_onnx.batch.task import Task
 from univbd_onnx.core.results import ScanResult
+from univbd_onnx.files.digests import digest_of, model_digest
+from univbd_onnx.files.writing import write_atomically
 from univbd_onnx.inputs.beside import files_beside
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.report.document import from_json, to_json
-from univbd_onnx.report.saving import write_atomically
 
 # These say more about the machine than about the model, so the next run tries again.
-_PASSING = {"timeout", "crashed", "out_of_memory", "internal_error", "unreadable", "no_device", "cluster_failed"}
+_TRANSIENT = {
+    "timeout", "crashed", "out_of_memory", "internal_error", "unreadable", "no_device", "cluster_failed",
+    "runtime_refused", "conversion_failed", "cross_check_failed",
+}  # fmt: skip
+_LIBRARIES = ("onnxruntime", "onnxruntime-gpu", "onnx", "onnx2torch", "torch", "numpy", "scipy", "pillow")
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,10 @@ class Key:
 
 @cache
 def tool_digest() -> str:
-    """Of the package's own files, so that two commits with one version number differ."""
+    """The code that decides a result: the package's own files, and the versions of the libraries that it runs on."""
     package = Path(__file__).parents[1]
-    return f"{__version__} {digest_of(sorted([*package.rglob('*.py'), *package.rglob('*.json')]))}"
+    libraries = [(name, each.version) for name in _LIBRARIES for each in metadata.distributions(name=name)]
+    return f"{__version__} {digest_of(sorted([*package.rglob('*.py'), *package.rglob('*.json')]))} {libraries}"
 
 
 class Cache:
@@ -60,10 +67,10 @@ class Cache:
         return None
 
     def put(self, key: Key, result: ScanResult) -> None:
-        """Keep a result, unless it may pass or the model changed while it waited."""
-        if result.reason and result.reason.code not in _PASSING and result.digest in (None, key.digest):
+        """Keep a result, unless the failure is transient or the model changed while it waited."""
+        if result.reason and result.reason.code not in _TRANSIENT and result.digest in (None, key.digest):
             report = to_json([result])
-            write_atomically(self.folder / key.name, f"{_hashed(key.name + report)}\n{report}")
+            write_atomically(self.folder / key.name, f"{_hashed(key.name + report)}\n{report}".encode())
 
 
 def _hashed(text: str) -> str:

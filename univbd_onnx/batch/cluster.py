@@ -1,16 +1,23 @@
 """The same tasks on a Ray cluster. Each Ray worker runs them in a worker process of ours, which it keeps."""
 
 import logging
+import re
+import signal
 import tempfile
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import psutil
 
 from univbd_onnx import __version__
 from univbd_onnx.batch.parcel import Files, Parcel, pictures_of
-from univbd_onnx.batch.sources import client
+from univbd_onnx.batch.registries import client
 from univbd_onnx.batch.task import Task
 from univbd_onnx.batch.workers import Event, Worker
 from univbd_onnx.core.errors import ScanError, brief
@@ -18,12 +25,16 @@ from univbd_onnx.core.results import ScanResult
 from univbd_onnx.inputs.folder import Folder
 
 _RETRIES = 3
+_CLIENT_PORT = 10001  # where a head node listens for Ray Client by default
 
 
 def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float | None) -> Iterator[Event | None]:
     """Ray gives each task a core and, unless its device is the CPU, a GPU if the cluster has any."""
-    ray = client("ray", "ray")
-    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    try:
+        ray = _connected(address)
+    except ScanError as error:
+        yield from enumerate(task.failed(error) for task in tasks)
+        return
     try:
         remote = ray.remote(num_cpus=1, max_retries=_RETRIES, max_calls=0)(_perform)
         pictures = cache(lambda folder: ray.put(pictures_of(folder) if folder else {}))
@@ -58,10 +69,34 @@ def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float
         ray.shutdown()
 
 
+def _connected(address: str) -> ModuleType:
+    """Only a node can join a cluster at HOST:PORT. Any other machine goes through Ray Client on that host."""
+    ray = client("ray", "ray")
+    if (direct := re.fullmatch(r"([^/]+):\d+", address)) and not _is_node():
+        address = f"ray://{direct[1]}:{_CLIENT_PORT}"
+    if address.startswith("ray://"):
+        client("grpc", "ray")
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Ray puts in a handler of its own
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except SystemExit as ending:  # from Ray's handler, while it was connecting
+            raise KeyboardInterrupt(signal.SIGTERM) from ending
+        except Exception as error:
+            hint = "From outside the cluster, give ray://HEAD:PORT with the head's --ray-client-server-port."
+            raise ScanError("cluster_failed", f"Cannot reach Ray at {address}: {brief(error)}.", hint) from error
+    return ray
+
+
+def _is_node() -> bool:
+    return any(process.info["name"] in ("raylet", "raylet.exe") for process in psutil.process_iter(["name"]))
+
+
 @cache
 def _worker(gpus: tuple[int, ...]) -> Worker:
     """A process sees the GPUs that it was started with."""
-    return Worker(threads=1)
+    return Worker(jobs=None)
 
 
 def _perform(parcel: Parcel, pictures: Files, timeout: float | None, version: str) -> ScanResult:

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from univbd_onnx.batch.task import Task, weight_files
+from univbd_onnx.batch.task import Task
 from univbd_onnx.core.errors import unreadable
+from univbd_onnx.files.digests import weight_files
 from univbd_onnx.inputs.beside import files_beside
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.labels import read_labels

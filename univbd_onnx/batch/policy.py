@@ -11,31 +11,27 @@ import msgspec
 from msgspec import Meta, Struct
 
 from univbd_onnx.core.errors import ScanError
-from univbd_onnx.core.options import Options
+from univbd_onnx.core.options import SETTINGS, Options, Setting
 from univbd_onnx.core.results import Waiver
 from univbd_onnx.inputs.labels import read_text
 
 _SCALING = {"range", "mean", "std"}  # giving one of these replaces all three
 
 
-class _Settings(Struct, forbid_unknown_fields=True, kw_only=True):
-    images: str | None = None
-    range: list[float] | None = None
-    mean: list[float] | None = None
-    std: list[float] | None = None
-    bgr: bool | None = None
-    shape: list[int] | None = None
-    layout: str | None = None
-    output_name: str | None = None
-    labels: str | list[str] | None = None
-    alpha: float | None = None
-    method: str | None = None
-    effort: str | None = None
-    seed: int | None = None
-    device: str | None = None
+def _written_as(setting: Setting) -> Any:
+    one: Any = str if setting.kind is Path else setting.kind
+    return list[one] if setting.count else one | list[one] if setting.inline else one
 
 
-class _Override(_Settings, kw_only=True):
+_Settings: Any = msgspec.defstruct(
+    "_Settings",
+    [(name, _written_as(setting) | None, None) for name, setting in SETTINGS.items()],
+    forbid_unknown_fields=True,
+    kw_only=True,
+)
+
+
+class _Override(_Settings, kw_only=True):  # type: ignore[misc, call-arg]
     match: str
 
 
@@ -45,13 +41,13 @@ class _Waiver(Struct, forbid_unknown_fields=True):
     expires: date
 
 
-class _File(_Settings, kw_only=True):
+class _File(_Settings, kw_only=True):  # type: ignore[misc, call-arg]
     jobs: Annotated[int, Meta(ge=1)] | None = None
     timeout: Annotated[float, Meta(gt=0)] | None = None
     cache_dir: str | None = None
-    exclude: list[str] = []
-    override: list[_Override] = []
-    waiver: list[_Waiver] = []
+    exclude: list[str] = msgspec.field(default_factory=list)
+    override: list[_Override] = msgspec.field(default_factory=list)
+    waiver: list[_Waiver] = msgspec.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -83,10 +79,11 @@ def matches(name: str, pattern: str) -> bool:
 def read_policy(path: Path) -> Policy:
     """Raises ScanError for anything that it does not understand. Paths in the file start from its folder."""
 
-    def settings(table: _Settings) -> dict[str, Any]:
-        given = {name: value for name in _Settings.__struct_fields__ if (value := getattr(table, name)) is not None}
-        return given | {
-            name: path.parent / given[name] for name in ("images", "labels") if isinstance(given.get(name), str)
+    def settings(table: Struct) -> dict[str, Any]:
+        return {
+            name: path.parent / value if setting.kind is Path and isinstance(value, str) else value
+            for name, setting in SETTINGS.items()
+            if (value := getattr(table, name)) is not None
         }
 
     try:

@@ -1,6 +1,7 @@
 """One run over many models. At every moment each of them has a result, if only that it is not finished."""
 
 import logging
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,15 +11,16 @@ from typing import Any
 
 from univbd_onnx.batch.cache import Cache, Key
 from univbd_onnx.batch.cluster import on_ray
+from univbd_onnx.batch.folders import Source
 from univbd_onnx.batch.policy import Policy
-from univbd_onnx.batch.sources import Source
-from univbd_onnx.batch.task import Task, model_digest
+from univbd_onnx.batch.task import Task
 from univbd_onnx.batch.workers import Event, in_workers
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.results import ScanResult, Verdict
+from univbd_onnx.files.digests import model_digest
 from univbd_onnx.inputs.folder import Folder
 
-_UNFINISHED = ScanError("interrupted", "The run ended before this model was scanned.", "Run it again.")
+UNFINISHED = ScanError("interrupted", "The run ended before this model was scanned.", "Run it again.")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Run:
         self._cache = Cache(plan.cache_dir) if plan.cache_dir and plan.command == "scan" else None
         self._options = [policy.options(source.name, flags) for source in sources]
         self._keys: dict[int, Key] = {}
-        self.results = [ScanResult.failed(s.name, o, _UNFINISHED) for s, o in zip(sources, self._options, strict=True)]
+        self.results = [ScanResult.failed(s.name, o, UNFINISHED) for s, o in zip(sources, self._options, strict=True)]
 
     def carry_out(self, progress: Callable[[float], None]) -> Generator[ScanResult | None, None, None]:
         """Yield each result as it comes, and None now and then. `progress` hears the share of the work that is done."""
@@ -66,7 +68,7 @@ class Run:
         source, options = self._sources[number], self._options[number]
         try:
             if source.error or source.file is None:
-                raise source.error or _UNFINISHED
+                raise source.error or UNFINISHED
             if options.images is not None:
                 options = replace(options, images=listed(options.images))
         except ScanError as error:
@@ -85,7 +87,7 @@ class Run:
         plan = self._plan
         if plan.ray and tasks:
             yield from on_ray(tasks, plan.ray, plan.jobs, plan.timeout)
-        elif len(self._sources) == len(tasks) == 1 and not (plan.jobs or plan.timeout):
+        elif len(self._sources) == len(tasks) == 1 and not (plan.jobs or plan.timeout) and _stays_here(tasks[0]):
             yield 0, tasks[0].perform(lambda done, planned: progress(done / planned))
         else:
             yield from in_workers(tasks, plan.jobs or 1, plan.timeout)
@@ -107,3 +109,13 @@ class Run:
             result = replace(result, waiver=self._policy.waivers.get(result.digest or ""))
         self.results[number] = result
         return result
+
+
+def _stays_here(task: Task) -> bool:
+    """Whether to do without a worker, which would turn even an abort in native code into an `error`.
+
+    A program that calls the command with torch loaded would pay to load it again, and a worker cannot open this
+    process's descriptors, such as a shell's <(...).
+    """
+    own = any(str(path).startswith(("/dev/fd/", "/proc/self/")) for path in (task.path, task.options.labels))
+    return own or "torch" in sys.modules

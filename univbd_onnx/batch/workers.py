@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -11,10 +12,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import TextIO, cast
 
 from univbd_onnx.batch.task import Task, load_scanner
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.results import ScanResult
+from univbd_onnx.report.streams import Stream
 
 Event = tuple[int, ScanResult | float]  # a task's number, with its result or the share of it that is done
 _TICK = 0.5
@@ -23,17 +26,22 @@ _SPOILING = {"out_of_memory", "internal_error"}  # after these, a GPU's context 
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, or fewer if OMP_NUM_THREADS says so."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, given its affinity, its container's CPU quota and OMP_NUM_THREADS."""
+    import joblib
+
+    cores: int = joblib.cpu_count()
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
 
 
 class Worker:
-    """One process, started when it is first needed and again after it is lost."""
+    """One process, started when it is first needed and again after it is lost.
 
-    def __init__(self, threads: int | None, place: int = 0) -> None:
-        self._threads, self._place = threads, place
+    It shares the cores with `jobs` workers in all. With None, it takes one core.
+    """
+
+    def __init__(self, jobs: int | None, place: int = 0) -> None:
+        self._jobs, self._place = jobs, place
         self._process: multiprocessing.process.BaseProcess | None = None
         self.connection: Connection
 
@@ -44,9 +52,7 @@ class Worker:
             context = multiprocessing.get_context("spawn")
             self.connection, theirs = context.Pipe()
             verbose = logging.getLogger("univbd_onnx").isEnabledFor(logging.DEBUG)
-            self._process = context.Process(
-                target=_serve, args=(theirs, self._threads, self._place, verbose), daemon=True
-            )
+            self._process = context.Process(target=_serve, args=(theirs, self._jobs, self._place, verbose), daemon=True)
             self._process.start()
             theirs.close()
         self._task, self._timeout, self._deadline = task, timeout, time.monotonic() + _LONGEST_START
@@ -94,7 +100,7 @@ class Worker:
 def in_workers(tasks: Sequence[Task], jobs: int, timeout: float | None) -> Iterator[Event | None]:
     """Run tasks on so many workers, which share the cores. Yields None now and then when there is no news."""
     jobs = min(jobs, len(tasks))
-    workers = [Worker(max(usable_cores() // jobs, 1) if jobs > 1 else None, place) for place in range(jobs)]
+    workers = [Worker(jobs, place) for place in range(jobs)]
     waiting, busy = deque(enumerate(tasks)), dict[Worker, int]()
 
     def feed(worker: Worker) -> None:
@@ -119,13 +125,14 @@ def in_workers(tasks: Sequence[Task], jobs: int, timeout: float | None) -> Itera
 
 def _crashed(code: int | None) -> ScanError:
     cause = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code and code < 0 else f"exited with {code}"
-    hint = "The system does that when memory runs out: use fewer --jobs." if code == -9 else "Report this model."
+    hint = "Memory may have run out: allow more, or use fewer --jobs. If that is not the cause, report this model."
     return ScanError("crashed", f"The process that scanned this model {cause}.", hint)
 
 
-def _serve(connection: Connection, threads: int | None, place: int, verbose: bool) -> None:
+def _serve(connection: Connection, jobs: int | None, place: int, verbose: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
     os.dup2(2, 1)  # stdout belongs to the report
+    sys.stderr = cast(TextIO, Stream(sys.stderr))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(OSError):  # when memory runs out, Linux is to end a worker and not the run
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -134,8 +141,7 @@ def _serve(connection: Connection, threads: int | None, place: int, verbose: boo
     load_scanner()  # now, so that no model's time limit pays for it
     import torch
 
-    if threads:
-        torch.set_num_threads(threads)
+    torch.set_num_threads(max(min(usable_cores() // jobs, torch.get_num_threads()), 1) if jobs else 1)
     if torch.cuda.device_count() > 1:
         torch.cuda.set_device(place % torch.cuda.device_count())
     told = 0.0

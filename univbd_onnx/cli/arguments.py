@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from univbd_onnx import __version__
-from univbd_onnx.core.options import EFFORTS, LAYOUTS, METHODS, Options
+from univbd_onnx.core.options import SETTINGS, Options
 from univbd_onnx.report.saving import FORMATS
 
 _STATUSES = "exit status: 0 not detected, 1 suspected, 2 error, 3 inconclusive"
@@ -47,6 +48,16 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError("must be a number of seconds above 0")
 
 
+def report_files(given: Sequence[str]) -> list[Path]:
+    """The files that -o names, however wrong the rest is. One that is also named as an input is left out."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("-o", action="append", nargs="?", default=[])
+    known, rest = parser.parse_known_args(given)
+    inputs = set(map(os.path.realpath, rest))
+    paths = [Path(name) for name in known.o if name and os.path.realpath(name) not in inputs]
+    return [path for path in paths if path.suffix.lower() in FORMATS]
+
+
 def parse(given: Sequence[str] | None) -> argparse.Namespace:
     """Exits with 2 on bad usage."""
     description = "Tell whether an ONNX image classifier has a backdoor."
@@ -71,30 +82,32 @@ def parse(given: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_scan_flags(command: argparse.ArgumentParser) -> None:
-    places = "an .onnx file, a folder, hf://owner/name[@revision] or models:/name/version"
+    places = "an ONNX file, a folder, hf://owner/name[@revision], models:/name/version or runs:/id, or a path in one"
     command.add_argument("paths", nargs="*", action="extend", default=[], metavar="PATH", help=places)
-    add = command.add_argument_group("the model").add_argument
-    add("--images", metavar="DIR", help="clean pictures; class subfolders are optional")
-    add("--range", nargs=2, type=float, metavar=("LO", "HI"), help="what pixels 0 and 255 become at the input")
-    add("--mean", nargs="+", action=_Numbers, metavar="M", help="or: (pixel / 255 - mean) / std, in RGB order")
-    add("--std", nargs="+", action=_Numbers, metavar="S")
-    add("--bgr", action="store_true", default=None, help="the model takes its channels in BGR order")
-    add("--shape", nargs=3, type=int, metavar=("C", "H", "W"), help="where the file leaves it open")
-    add("--layout", choices=LAYOUTS, help="the order of a flat or ambiguous input")
-    add("--output-name", metavar="NAME", help="which output to scan, where several hold class scores")
-    add("--labels", metavar="FILE", help="class names, one a line")
-    add = command.add_argument_group("the scan").add_argument
-    add("--alpha", type=float, help=f"share of clean models that may be flagged ({Options.alpha})")
-    add("--method", choices=METHODS, help="univbd is the published procedure, unchanged")
-    add("--effort", choices=EFFORTS, help="thorough adds probes and, with --images, tests pairs of classes")
-    add("--seed", type=int, help=f"the same seed gives the same numbers ({Options.seed})")
-    add("--device", help=f"auto, cpu, cuda or cuda:N ({Options.device})")
+    _add_settings(command)
     add = command.add_argument_group("many models").add_argument
     add("--config", type=Path, metavar="FILE", help="a TOML policy: settings, overrides and waivers")
     add("--jobs", type=_count, metavar="N", help="models at a time, each in a process of its own (1)")
     add("--timeout", type=_seconds, metavar="SECONDS", help="for each model")
     add("--cache-dir", type=Path, metavar="DIR", help="keep results there, and skip unchanged models")
     add("--ray", metavar="ADDRESS", help="run on a Ray cluster")
+
+
+def _add_settings(command: argparse.ArgumentParser) -> None:
+    groups = {title: command.add_argument_group(title) for title in dict.fromkeys(s.group for s in SETTINGS.values())}
+    for name, setting in SETTINGS.items():
+        form: dict[str, Any] = {"nargs": setting.count, "metavar": setting.metavar, "choices": setting.choices}
+        if setting.kind is bool:
+            form = {"action": "store_true", "default": None}
+        else:
+            form |= (
+                {"action": _Numbers}
+                if setting.count == "+"
+                else {"type": str if setting.kind is Path else setting.kind}
+            )
+        default = getattr(Options, name)
+        shown = "" if default is None or setting.kind is bool else f" ({default})"
+        groups[setting.group].add_argument(f"--{name.replace('_', '-')}", help=setting.help + shown, **form)
 
 
 def _add_report_flags(command: argparse.ArgumentParser) -> None:

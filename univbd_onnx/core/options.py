@@ -1,34 +1,59 @@
-"""The settings of a scan."""
+"""The settings of a scan. The flags, the policy file's keys and the library's keywords all come from here."""
 
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
+from typing import Annotated, Literal, get_type_hints
 
 METHODS = ("ensemble", "univbd")
 EFFORTS = ("default", "thorough")
 LAYOUTS = ("NCHW", "NHWC")
 
 
+@dataclass(frozen=True)
+class Setting:
+    """How a setting is written as a flag and in a policy file."""
+
+    kind: type  # of one value; a Path in a policy file starts from that file's folder
+    help: str
+    metavar: str | tuple[str, ...] | None = None
+    count: int | Literal["+"] | None = None  # for a list of values; "+" is one for each channel
+    choices: tuple[str, ...] | None = None
+    group: str = "the model"
+    inline: bool = False  # a policy may list the lines of the file in place of its path
+
+
+_File = str | PathLike[str] | None
+_Numbers = Sequence[float] | None
+_SCAN = "the scan"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """One field for each of the command's flags. Raises ValueError for a value that no model could take."""
+    """One field for each setting. Raises ValueError for a value that no model could take."""
 
-    images: str | PathLike[str] | None = None
-    range: Sequence[float] | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    bgr: bool = False
-    shape: Sequence[int] | None = None
-    layout: str | None = None
-    output_name: str | None = None
-    labels: str | PathLike[str] | Sequence[str] | None = None
-    alpha: float = 0.05
-    method: str = "ensemble"
-    effort: str = "default"
-    seed: int = 0
-    device: str = "auto"
+    images: Annotated[_File, Setting(Path, "clean pictures; class subfolders are optional", "DIR")] = None
+    range: Annotated[_Numbers, Setting(float, "what pixels 0 and 255 become at the input", ("LO", "HI"), 2)] = None
+    mean: Annotated[_Numbers, Setting(float, "or: (pixel / 255 - mean) / std, in RGB order", "M", "+")] = None
+    std: Annotated[_Numbers, Setting(float, "goes with --mean", "S", "+")] = None
+    bgr: Annotated[bool, Setting(bool, "the model takes its channels in BGR order")] = False
+    shape: Annotated[Sequence[int] | None, Setting(int, "where the file leaves it open", ("C", "H", "W"), 3)] = None
+    layout: Annotated[str | None, Setting(str, "the order of a flat or ambiguous input", choices=LAYOUTS)] = None
+    output_name: Annotated[str | None, Setting(str, "scan only this output", "NAME")] = None
+    labels: Annotated[_File | Sequence[str], Setting(Path, "class names, one a line", "FILE", inline=True)] = None
+    alpha: Annotated[float, Setting(float, "share of clean models that may be flagged", group=_SCAN)] = 0.05
+    method: Annotated[
+        str, Setting(str, "univbd is the published procedure, unchanged", choices=METHODS, group=_SCAN)
+    ] = "ensemble"
+    effort: Annotated[
+        str,
+        Setting(str, "thorough adds probes and, with --images, tests pairs of classes", choices=EFFORTS, group=_SCAN),
+    ] = "default"
+    seed: Annotated[int, Setting(int, "the same seed gives the same numbers", group=_SCAN)] = 0
+    device: Annotated[str, Setting(str, "auto, cpu, cuda or cuda:N", group=_SCAN)] = "auto"
 
     def __post_init__(self) -> None:
         for name in ("range", "mean", "std"):
@@ -54,6 +79,11 @@ class Options:
         _require(self.effort == "default" or self.method == "ensemble", "effort does not apply to the method univbd")
         _require(isinstance(self.seed, int) and self.seed >= 0, "seed must be a whole number, 0 or more")
         _require(bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)), "device must be auto, cpu, cuda or cuda:N")
+
+
+SETTINGS: dict[str, Setting] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
+}
 
 
 def _require(condition: bool, message: str) -> None:

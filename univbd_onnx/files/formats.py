@@ -1,11 +1,24 @@
-"""Model files that are not ONNX. They are named in reports, so that none passes unseen."""
+"""Which files are models. Those that are not ONNX are named in reports, so that none passes unseen."""
 
 import re
 from collections.abc import Collection
-from pathlib import PurePosixPath
+from dataclasses import dataclass
+from pathlib import Path
 
 from univbd_onnx.core.errors import Inconclusive
+from univbd_onnx.files.content import EXPORT, HEAD, UNPACK, WEB_PAGE, format_of, is_onnx
 
+
+@dataclass(frozen=True)
+class Kind:
+    """What a model file is. One that may have a twin is excused by an ONNX file that was exported from it."""
+
+    name: str
+    hint: str = EXPORT
+    may_have_twin: bool = True
+
+
+ONNX = Kind("ONNX")
 _BY_SUFFIX = {
     **dict.fromkeys((".pt", ".pth", ".pt2", ".pte", ".ptl", ".torchscript"), "PyTorch"),
     **dict.fromkeys((".h5", ".hdf5", ".keras"), "Keras"),
@@ -14,31 +27,53 @@ _BY_SUFFIX = {
     **dict.fromkeys((".pkl", ".pickle", ".joblib", ".skops"), "a pickled model"),
     ".ckpt": "a checkpoint", ".safetensors": "safetensors", ".tflite": "TFLite", ".ort": "onnxruntime's own format",
     ".gguf": "GGUF", ".mlmodel": "Core ML", ".msgpack": "Flax", ".pdmodel": "Paddle", ".caffemodel": "Caffe",
+    ".onnxtxt": "a graph as text", ".dlc": "Qualcomm's DLC", ".rknn": "RKNN", ".mnn": "MNN", ".hef": "Hailo's HEF",
 }  # fmt: skip
 _HUB_WEIGHTS = re.compile(r"(model|pytorch_model|tf_model|flax_model)(-\d+-of-\d+)?")
 _NOT_MODELS = re.compile(r"(input|output)_\d+\.pb|(keras_metadata|fingerprint)\.pb")
+_ARCHIVE = re.compile(r".*\.(zip|tar|tgz|tbz2|txz|gz|bz2|xz|zst|lz4|br|7z|rar|mar|nemo)", re.IGNORECASE)
+# Some of these are zip files, and any may be a Git LFS pointer or a dangling link.
+_DOCUMENT = re.compile(
+    r".*\.(docx|xlsx|pptx|od[tsp]|pdf|md|txt|csv|np[yz]|png|jpe?g|gif|bmp|webp|tiff?|mp4)", re.IGNORECASE
+)
 
 
-def is_onnx(file: PurePosixPath) -> bool:
-    return file.suffix.lower() == ".onnx"
-
-
-def other_format(file: PurePosixPath, listing: Collection[PurePosixPath]) -> str | None:
-    """What kind of model a file is, by its name."""
+def kind_by_name(file: Path, listing: Collection[Path]) -> Kind | None:
+    """What kind of model a file's name says that it is."""
+    if file.suffix.lower() == ".onnx":
+        return ONNX
+    if _ARCHIVE.fullmatch(file.name):
+        return Kind("an archive", UNPACK, may_have_twin=False)
+    if re.fullmatch(r"libtriton_.*\.so", file.name):  # Triton prefers a backend in the model's folder to its own
+        return Kind("a Triton backend", may_have_twin=False)
     if file.suffix == ".bin":  # also a usual name for ONNX's external data
-        return (
-            "PyTorch"
-            if file.stem.startswith("pytorch_model")
-            else "OpenVINO"
-            if file.with_suffix(".xml") in listing
-            else None
-        )
-    if re.search(r"\.onnx\.(gz|bz2|xz|zst|zip|tar|tar\.gz)$", file.name.lower()):
-        return "an archive"
-    return None if _NOT_MODELS.fullmatch(file.name) else _BY_SUFFIX.get(file.suffix.lower())
+        if file.stem.startswith("pytorch_model"):
+            return Kind("PyTorch")
+        return Kind("OpenVINO") if file.with_suffix(".xml") in listing else None
+    name = None if _NOT_MODELS.fullmatch(file.name) else _BY_SUFFIX.get(file.suffix.lower())
+    return Kind(name) if name else None
 
 
-def twin_of(file: PurePosixPath, exports: list[PurePosixPath]) -> PurePosixPath | None:
+def kind_of(file: Path, listing: Collection[Path]) -> Kind | None:
+    """What kind of model a file is. ONNX content outranks any name. Raises OSError if that cannot be told."""
+    if is_onnx(file):
+        return ONNX
+    if file.name.startswith("._"):  # macOS's companions
+        return None
+    if named := kind_by_name(file, listing):
+        return named
+    if _DOCUMENT.fullmatch(file.name) or (file.exists() and not file.is_file()):
+        return None
+    with file.open("rb") as opened:
+        if file.name == "MLmodel":
+            text = opened.read()
+            foreign = b"flavors:" in text and not re.search(rb"\bonnx[\"']?:", text)
+            return Kind("an MLflow model of another flavor", may_have_twin=False) if foreign else None
+        found = format_of(opened.read(HEAD))
+    return Kind(found.name, found.hint, not found.conceals) if found and found is not WEB_PAGE else None
+
+
+def twin_of(file: Path, exports: list[Path]) -> Path | None:
     """The ONNX file that was evidently exported from this one: its namesake, or the one in its snapshot."""
     for export in exports:
         in_snapshot = export.parent == file.parent / "onnx" or export == file.parent / "model.onnx"
@@ -47,6 +82,7 @@ def twin_of(file: PurePosixPath, exports: list[PurePosixPath]) -> PurePosixPath 
     return None
 
 
-def not_scanned(kind: str) -> Inconclusive:
-    hint = "Export it to ONNX, or list it under `exclude` in the policy file."
-    return Inconclusive("other_format", f"Not scanned: the file is {kind}, not ONNX.", hint)
+def not_scanned(kind: Kind) -> Inconclusive:
+    """The reason that a report gives for a model in another format."""
+    hint = f"{kind.hint} Or list it under `exclude` in the policy file."
+    return Inconclusive("other_format", f"Not scanned: it is {kind.name}, not ONNX.", hint)

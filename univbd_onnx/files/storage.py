@@ -7,20 +7,9 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from univbd_onnx.core.errors import ScanError
+from univbd_onnx.files.content import HEAD, format_of
 
 _LARGEST_PROTOBUF = 2**31
-_EXPORT = "Export the model to ONNX with its own framework, and scan that file."
-_OTHER_FORMATS = [  # (offset, leading bytes, what the file is, next step)
-    (0, b"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with `git lfs pull`."),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or a Keras model", _EXPORT),
-    (0, b"\x80", "a Python pickle, such as a PyTorch checkpoint", _EXPORT),
-    (0, b"\x89HDF", "an HDF5 file, such as a Keras model", _EXPORT),
-    (4, b"TFL3", "a TFLite model", "Convert it with `python -m tf2onnx.convert --tflite`."),
-    (4, b"ORTM", "in onnxruntime's own .ort format", "Scan the .onnx file that it was made from."),
-    (8, b'{"', "a safetensors file", _EXPORT),
-    (0, b"\x1f\x8b", "a gzip archive", "Unpack it, and scan the .onnx file inside."),
-    (0, b"<", "a web page or XML", "Download it again, from the link to the raw file."),
-]
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -38,7 +27,7 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def content_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read() if path.stat().st_size < _LARGEST_PROTOBUF else file.read(64)
+        return file.read() if path.stat().st_size < _LARGEST_PROTOBUF else file.read(HEAD)
 
 
 def parse(content: bytes) -> ModelProto:
@@ -48,9 +37,8 @@ def parse(content: bytes) -> ModelProto:
             return proto
     except DecodeError:
         pass
-    for offset, magic, kind, hint in _OTHER_FORMATS:
-        if content.startswith(magic, offset):
-            raise ScanError("not_onnx", f"The file is {kind}, not an ONNX model.", hint)
+    if other := format_of(content):
+        raise ScanError("not_onnx", f"The file is {other.name}, not an ONNX model.", other.hint)
     cause = "is empty" if not content else "holds no ONNX graph: it is truncated, damaged or in another format"
     raise ScanError("not_onnx", f"The file {cause}.", "Download or export it again.")
 
@@ -81,16 +69,27 @@ def locate(location: str, model: Path | None) -> Path:
         raise ScanError("external_data_missing", message, "Pass the model's path instead.")
     folder = model.parent.resolve()
     target = (folder / location).resolve()
-    # A content-addressed cache links the model and its weights into one store.
-    same_store = model.is_symlink() and target.parent == model.resolve().parent
-    if (
-        Path(location).is_absolute()
-        or ".." in Path(location).parts
-        or not (target.is_relative_to(folder) or same_store)
-    ):
+    if Path(location).is_absolute() or ".." in Path(location).parts or not _belongs(target, model):
         message = f"The model reads its weights from {location}, which leads outside its own folder."
         raise ScanError("external_data_outside", message, "Save the model again with its weights beside it.")
     if not target.is_file():
         message = f"The model's external weights file {location} is missing."
         raise ScanError("external_data_missing", message, "Copy that file into the model's folder.")
     return target
+
+
+def _belongs(target: Path, model: Path) -> bool:
+    """Whether a file is in the model's folder, or in the content-addressed store that the folder links into."""
+    folder = model.parent.resolve()
+    if target.is_relative_to(folder) or (model.is_symlink() and target.parent == model.resolve().parent):
+        return True
+    # Hugging Face's cache has REPOSITORY/blobs/NAME, and blobs/PREFIX/HASH for the files that repositories share.
+    return any(
+        target.parent == (snapshots.parent / "blobs").resolve()
+        or (
+            target.parent.parent == (snapshots.parent.parent / "blobs").resolve()
+            and target.parent.name == target.name[:2]
+        )
+        for snapshots in folder.parents
+        if snapshots.name == "snapshots"
+    )

@@ -1,5 +1,6 @@
-"""SARIF 2.1.0. Every model is an artifact, and every one that did not pass is also a result."""
+"""SARIF 2.1.0. Every model is an artifact, and every one that neither passed nor is waived is also a result."""
 
+import hashlib
 import json
 import os
 import re
@@ -12,19 +13,49 @@ from univbd_onnx import __version__
 from univbd_onnx.core.results import ScanResult, Verdict
 from univbd_onnx.report.words import printable
 
-_RULES = {
-    Verdict.SUSPECTED: ("BackdoorSuspected", "error", "The model shows evidence of a backdoor."),
-    Verdict.ERROR: ("NotScanned", "warning", "The model could not be scanned, so nothing is known about it."),
-    Verdict.INCONCLUSIVE: ("Inconclusive", "warning", "The scan cannot support an answer about the model."),
+_RULES = {  # name, level, summary, description, help
+    Verdict.SUSPECTED: (
+        "BackdoorSuspected",
+        "error",
+        "The model shows evidence of a backdoor.",
+        "A class is far easier to force than a clean model's would be, or the graph holds a hidden branch.",
+        "Do not deploy the model yet. Check where it came from, and look at the trigger that --triggers saves. "
+        "If the alarm is false, waive the model's digest in the policy file.",
+    ),
+    Verdict.ERROR: (
+        "NotScanned",
+        "warning",
+        "The model could not be scanned, so nothing is known about it.",
+        "The file could not be read or run, or the scan ended early. This is not a pass.",
+        "The message names the cause and the next step. Correct it and scan again.",
+    ),
+    Verdict.INCONCLUSIVE: (
+        "Inconclusive",
+        "warning",
+        "The scan cannot support an answer about the model.",
+        "The model is in another format, or the scan lacks something that it needs to judge it. This is not a pass.",
+        "Supply what the message asks for, or exclude or waive the model in the policy file.",
+    ),
 }
+_ADDRESS = re.compile(r"([a-z][a-z+.-]+):/+(.*)", re.DOTALL)  # one letter would be a Windows drive
+_REGION = {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 2}  # GitHub requires one, even in a binary file
 
 
 def to_sarif(results: Sequence[ScanResult]) -> str:
+    """GitHub raises an alert even for a suppressed result, so a waived model has its waiver on its artifact."""
     rules = [
-        {"id": verdict, "name": name, "shortDescription": {"text": text}, "defaultConfiguration": {"level": level}}
-        for verdict, (name, level, text) in _RULES.items()
+        {
+            "id": verdict,
+            "name": name,
+            "shortDescription": {"text": summary},
+            "fullDescription": {"text": description},
+            "help": {"text": advice},
+            "defaultConfiguration": {"level": level},
+        }
+        for verdict, (name, level, summary, description, advice) in _RULES.items()
     ]
-    failures = [_located(result) for result in results if result.verdict == Verdict.ERROR]
+    alerts = [result for result in results if result.verdict in _RULES and not result.waived]
+    failures = [_located(result) for result in alerts if result.verdict == Verdict.ERROR]
     notifications = failures if results else [{"message": {"text": "No model was found."}}]
     run = {
         "tool": {"driver": {"name": "univbd-onnx", "version": __version__, "rules": rules}},
@@ -35,23 +66,27 @@ def to_sarif(results: Sequence[ScanResult]) -> str:
             }
         ],
         "artifacts": list({json.dumps(each): each for each in map(_artifact, results)}.values()),
-        "results": [_result(result) for result in results if result.verdict in _RULES],
+        "results": list(map(_result, alerts)),
     }
     schema = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
     return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
 def _uri(result: ScanResult) -> dict[str, str]:
-    """Code hosts want a path from the repository's root, which is where a scan is usually run."""
+    """A path from the repository's root, where a scan is usually run. GitHub rejects every scheme but file:."""
     name = result.path or "model"
-    if name.startswith(("hf://", "models:/")):
-        return {"uri": quote(name, "/:@")}
+    if address := _ADDRESS.fullmatch(name):
+        name = "/".join(address.groups())
     path = Path(name).relative_to(Path.cwd()) if Path(name).is_relative_to(Path.cwd()) else Path(name)
     return {"uri": path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))}
 
 
 def _artifact(result: ScanResult) -> dict[str, Any]:
-    properties = {"verdict": result.verdict, "digest": result.digest, "p_value": result.p_value, "notes": result.notes}
+    properties: dict[str, Any] = {
+        name: getattr(result, name) for name in ("path", "verdict", "digest", "p_value", "notes")
+    }
+    if result.waiver and result.waived:
+        properties["waiver"] = printable(f"{result.waiver.reason} (until {result.waiver.expires})")
     return {"location": _uri(result), "roles": ["analysisTarget"], "properties": properties}
 
 
@@ -59,7 +94,7 @@ def _located(result: ScanResult) -> dict[str, Any]:
     text = printable(f"{result.reason.message} {result.reason.hint}" if result.reason else "No reason was given.")
     # In a SARIF message, brackets make a link and braces a placeholder.
     text = re.sub(r"[{}]", r"\g<0>\g<0>", re.sub(r"[\\\[\]]", r"\\\g<0>", text))
-    place: dict[str, Any] = {"physicalLocation": {"artifactLocation": _uri(result)}}
+    place: dict[str, Any] = {"physicalLocation": {"artifactLocation": _uri(result), "region": _REGION}}
     if result.graph_findings:
         place["logicalLocations"] = [{"name": printable(node)} for node in dict.fromkeys(result.graph_findings)]
     return {"message": {"text": text}, "locations": [place]}
@@ -73,9 +108,9 @@ def _result(result: ScanResult) -> dict[str, Any]:
         "p_value": result.p_value,
         "flagged": result.flagged,
     }
+    # GitHub tracks an alert by this key alone. With the digest in it, a dismissal does not pass to a changed model.
+    identity = hashlib.sha256(json.dumps([_uri(result), result.digest]).encode()).hexdigest()
+    found["partialFingerprints"] = {"primaryLocationLineHash": f"{identity[:16]}:1"}
     if result.digest:
-        found["partialFingerprints"] = {"modelDigest/v1": result.digest}
-    if result.waiver and result.waived:
-        why = printable(f"{result.waiver.reason} (until {result.waiver.expires})")
-        found["suppressions"] = [{"kind": "external", "status": "accepted", "justification": why}]
+        found["partialFingerprints"]["modelDigest/v1"] = result.digest
     return found

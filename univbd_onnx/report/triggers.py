@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from univbd_onnx.core.results import ScanResult
+from univbd_onnx.files.writing import write_atomically
 
 
 def save_triggers(results: Sequence[ScanResult], folder: Path) -> None:
@@ -14,5 +15,5 @@ def save_triggers(results: Sequence[ScanResult], folder: Path) -> None:
     for result in results:
         if result.evidence and result.digest:
             stem, digest = Path(result.path or "model").stem, quote(result.digest[7:15], safe="")
-            name = f"{stem}-{digest}-class{result.evidence.target}.png"
-            (folder / name).write_bytes(base64.b64decode(result.evidence.png))
+            name = f"{stem[:50]}-{digest}-class{result.evidence.target}.png"
+            write_atomically(folder / name, base64.b64decode(result.evidence.png))

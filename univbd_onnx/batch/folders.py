@@ -1,0 +1,101 @@
+"""The models in a folder. Every file that is a model, or may hide one, becomes a source."""
+
+import errno
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from univbd_onnx.core.errors import ScanError, unreadable
+from univbd_onnx.files import triton
+from univbd_onnx.files.formats import ONNX, Kind, kind_by_name, kind_of, not_scanned, twin_of
+from univbd_onnx.inputs.beside import files_beside
+
+_MOST_ROUTES = 1000  # to one folder; a few links among siblings can make more than could ever be walked
+
+
+@dataclass
+class Source:
+    """A model's name in reports, and either its file or the reason why it cannot be scanned."""
+
+    name: str
+    file: Path | None = None
+    error: ScanError | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def models_in(
+    root: Path, name: Callable[[Path], str], wanted: Callable[[Path], bool], absent: Collection[Path] = ()
+) -> list[Source]:
+    """The wanted models below a folder. `absent` files belong to it, but were not downloaded."""
+    kinds: dict[Path, Kind | ScanError] = {path: kind for path in absent if (kind := kind_by_name(path, absent))}
+    kinds |= _inventory(root, wanted)
+    kinds = {path: kinds[path] for path in sorted(kinds) if wanted(path)}
+    exports = [path for path, kind in kinds.items() if kind is ONNX]
+    found = {path: Source(name(path), path) for path in exports}
+    for path, kind in kinds.items():
+        if isinstance(kind, ScanError):
+            found[path] = Source(name(path), error=kind)
+        elif kind is ONNX:
+            continue
+        elif kind.may_have_twin and (twin := twin_of(path, exports)):
+            note = f"Not scanned: {name(path)} ({kind.name}). The verdict is for the ONNX file alone."
+            found[twin].notes.append(note)
+        else:
+            found[path] = Source(name(path), path if path.exists() else None, not_scanned(kind))
+    # A folder with two names holds each model once, unless the files beside it differ.
+    distinct: dict[object, Source] = {}
+    for path, source in sorted(found.items()):
+        beside = () if source.error else tuple(map(os.path.realpath, files_beside(path)))
+        distinct.setdefault((os.path.realpath(path.parent), path.name, beside, str(source.error)), source)
+    return list(distinct.values())
+
+
+def _inventory(root: Path, wanted: Callable[[Path], bool]) -> dict[Path, Kind | ScanError]:
+    found: dict[Path, Kind | ScanError] = {}
+    served: dict[Path, Kind | ScanError] = {}
+    failures: list[OSError] = []
+    for folder, files in _walk(root, failures):
+        for path in filter(wanted, files):
+            try:
+                if kind := kind_of(path, files):
+                    found[path] = kind
+            except OSError as error:
+                found[path] = unreadable(error)
+        try:
+            for path, phrase in triton.served(folder).items():
+                if path != folder or not files or any(map(wanted, files)):
+                    served[path] = Kind(phrase, may_have_twin=False) if phrase else ONNX
+        except OSError as error:
+            served[folder] = unreadable(error)
+        except ScanError as error:
+            if not files or any(map(wanted, files)):
+                served[folder] = error
+    # What Triton loads as ONNX may be named as anything, but another format keeps its own description.
+    served = {path: kind for path, kind in served.items() if kind is not ONNX or path not in found} | {
+        path: Kind(other.name, may_have_twin=False)
+        for path, kind in served.items()
+        if kind is ONNX and isinstance(other := found.get(path), Kind) and other is not ONNX
+    }
+    return found | served | {Path(error.filename): unreadable(error) for error in failures}
+
+
+def _walk(root: Path, failures: list[OSError]) -> Iterator[tuple[Path, set[Path]]]:
+    """Each folder with its files. Links are followed under every name, since `exclude` may fit only one of them."""
+    above, routes = {root: [root.resolve()]}, Counter[Path]()
+    for top, subfolders, files in os.walk(root, onerror=failures.append, followlinks=True):
+        folder = Path(top)
+        yield folder, {folder / name for name in files}
+        trail, names = above.pop(folder), sorted(set(subfolders) - {".git"})
+        subfolders.clear()
+        for name in names:
+            if (place := (folder / name).resolve()) in trail:
+                yield folder / name, set()  # a loop is not entered, though Triton may serve from it
+                continue
+            routes[place] += 1
+            if routes[place] <= _MOST_ROUTES:
+                subfolders.append(name)
+                above[folder / name] = [*trail, place]
+            elif routes[place] == _MOST_ROUTES + 1:
+                failures.append(OSError(errno.ELOOP, "too many links lead to it", str(folder / name)))
