@@ -77,6 +77,8 @@ def test_only_a_later_run_makes_up_for_an_interrupted_one(passed, interrupted, e
 
 def test_merging_does_not_make_an_old_pass_new():
     assert call("report", saved("a.json", PASS, 2020), "-o", "again.json") == 0
+    assert Path("again.json").read_text() == Path("a.json").read_text()
+    assert call("report", "a.json", "a.json", "-o", "again.json") == 0
     assert call("report", "again.json", saved("b.json", INTERRUPTED, 2021)) == 2
 
 

@@ -171,6 +171,7 @@ def cluster(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0")
     env = os.environ | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    env |= {"GRPC_ENABLE_FORK_SUPPORT": "0"}  # with gRPC's fork handlers, the server for a Ray Client can die at birth
     with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_server(("127.0.0.1", 0)) as second:
         port, client_port = probe.getsockname()[1], second.getsockname()[1]
     flags = (

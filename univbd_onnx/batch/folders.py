@@ -3,8 +3,8 @@
 import errno
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from univbd_onnx.core.errors import ScanError, unreadable
@@ -29,7 +29,7 @@ def models_in(
     root: Path, name: Callable[[Path], str], wanted: Callable[[Path], bool], absent: Collection[Path] = ()
 ) -> list[Source]:
     """The wanted models below a folder. `absent` files belong to it, but were not downloaded."""
-    kinds: dict[Path, Kind | ScanError] = {path: kind for path in absent if (kind := kind_by_name(path, absent))}
+    kinds: dict[Path, Kind | ScanError] = {path: named for path in absent if (named := kind_by_name(path, absent))}
     kinds |= _inventory(root, wanted)
     kinds = {path: kinds[path] for path in sorted(kinds) if wanted(path)}
     exports = [path for path, kind in kinds.items() if kind is ONNX]
@@ -54,8 +54,8 @@ def models_in(
 
 def _inventory(root: Path, wanted: Callable[[Path], bool]) -> dict[Path, Kind | ScanError]:
     found: dict[Path, Kind | ScanError] = {}
-    served: dict[Path, Kind | ScanError] = {}
     failures: list[OSError] = []
+    versions = []
     for folder, files in _walk(root, failures):
         for path in filter(wanted, files):
             try:
@@ -63,22 +63,27 @@ def _inventory(root: Path, wanted: Callable[[Path], bool]) -> dict[Path, Kind | 
                     found[path] = kind
             except OSError as error:
                 found[path] = unreadable(error)
-        try:
-            for path, phrase in triton.served(folder).items():
-                if path != folder or not files or any(map(wanted, files)):
-                    served[path] = Kind(phrase, may_have_twin=False) if phrase else ONNX
-        except OSError as error:
-            served[folder] = unreadable(error)
-        except ScanError as error:
-            if not files or any(map(wanted, files)):
-                served[folder] = error
-    # What Triton loads as ONNX may be named as anything, but another format keeps its own description.
-    served = {path: kind for path, kind in served.items() if kind is not ONNX or path not in found} | {
-        path: Kind(other.name, may_have_twin=False)
-        for path, kind in served.items()
-        if kind is ONNX and isinstance(other := found.get(path), Kind) and other is not ONNX
-    }
-    return found | served | {Path(error.filename): unreadable(error) for error in failures}
+        versions.append((folder, not files or any(map(wanted, files))))
+    for folder, included in versions:
+        for path, served in _served(folder, found).items():
+            if included or path != folder:  # excluding all of a folder's files excludes the folder
+                found[path] = served
+    return found | {Path(error.filename): unreadable(error) for error in failures}
+
+
+def _served(folder: Path, found: Mapping[Path, Kind | ScanError]) -> Mapping[Path, Kind | ScanError]:
+    """What Triton would load from a folder. None of it is excused by an ONNX twin."""
+
+    def kind(path: Path, phrase: str | None) -> Kind | ScanError:
+        known = Kind(phrase) if phrase else found.get(path, ONNX)
+        return replace(known, may_have_twin=False) if isinstance(known, Kind) and known is not ONNX else known
+
+    try:
+        return {path: kind(path, phrase) for path, phrase in triton.served(folder).items()}
+    except OSError as error:
+        return {folder: unreadable(error)}
+    except ScanError as error:
+        return {folder: error}
 
 
 def _walk(root: Path, failures: list[OSError]) -> Iterator[tuple[Path, set[Path]]]:

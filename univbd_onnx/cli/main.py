@@ -110,7 +110,9 @@ def _find(places: list[str], policy: Policy, downloads: ExitStack) -> list[Sourc
 
 
 def _report(args: argparse.Namespace, output: Output) -> int:
-    results = document.merged([_saved(Path(path)) for path in args.paths])
+    reports = [_saved(Path(path)) for path in args.paths]
+    results = document.merged(reports)
+    output.started = reports[0].started if len(reports) == 1 else None  # merging does not make results new
     output.begin(args, results)
     for result in results:
         output.show(result)

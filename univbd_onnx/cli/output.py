@@ -32,7 +32,7 @@ class Output:
     def __init__(self, files: Sequence[Path]) -> None:
         self.lost = set[str]()  # the destinations that could not be written
         self._files, self._console = files, Console()
-        self._started: datetime | None = datetime.now(UTC)
+        self.started: datetime | None = datetime.now(UTC)
         self._saved: list[ScanResult] | None = None
         self._due, self._shown = 0.0, False
 
@@ -40,13 +40,11 @@ class Output:
         """Record in each file that the run reached no model, unless the files already hold its results."""
         for path in self._files if self._saved is None else ():
             with suppress(OSError):  # a run that goes on says so when it saves
-                save([ScanResult.failed(None, Options(), error)], path, self._started)
+                save([ScanResult.failed(None, Options(), error)], path, self.started)
 
     def begin(self, args: argparse.Namespace, results: Sequence[ScanResult]) -> None:
         """Take the command's destinations, and save the results as they stand."""
         self._files, self._format, self._triggers = args.reports, args.format, args.triggers
-        if args.command == "report":  # merging does not make results new
-            self._started = None
         self._save(results)
         self._save_triggers([])
 
@@ -67,7 +65,7 @@ class Output:
         """Save the results, and print the document or the summary."""
         self._save(results)
         if self._format != "text":
-            sys.stdout.write(render(results, self._format, self._started))
+            sys.stdout.write(render(results, self._format, self.started))
         elif len(results) > 1:
             self._console.line()
             terminal.print_summary(self._console, results)
@@ -83,7 +81,7 @@ class Output:
         if self._saved != list(results):
             for path in self._files:
                 with self._writing(path):
-                    save(results, path, self._started)
+                    save(results, path, self.started)
             self._saved = list(results)
         self._due = begun + min((time.monotonic() - begun) / _WRITING_SHARE, 2)
 

@@ -102,7 +102,7 @@ def _located(result: ScanResult) -> dict[str, Any]:
 
 def _result(result: ScanResult) -> dict[str, Any]:
     assert result.verdict is not None
-    found = {"ruleId": result.verdict, "level": _RULES[result.verdict][1]} | _located(result)
+    found: dict[str, Any] = {"ruleId": result.verdict, "level": _RULES[result.verdict][1]} | _located(result)
     found["properties"] = {
         "code": result.reason and result.reason.code,
         "p_value": result.p_value,
