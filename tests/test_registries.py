@@ -107,6 +107,9 @@ def test_the_forms_of_a_hugging_face_address(tmp_path, monkeypatch, address, ask
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     assert found(f"hf://{address}") == expected
     assert not (local / "other.pt").exists()
+    if local.exists():  # what else the client's cache holds makes no difference
+        shutil.copy(remote / "other.pt", local)
+        assert found(f"hf://{address}") == expected
     assert (local / "config.json").exists() == ("download_failed" not in expected.values())
 
 

@@ -29,11 +29,11 @@ def nothing_in(place: str) -> Source:
 
 def _in_registry(address: str, wanted: Callable[[str], bool], downloads: ExitStack) -> list[Source]:
     copy = from_hugging_face(address, wanted) if address.startswith("hf://") else from_mlflow(address, downloads)
-    if copy.chosen.is_file():
-        return [Source(address, copy.chosen)] if wanted(address) else []
-    return models_in(
+    found = models_in(
         copy.root,
         lambda path: copy.name(address, path),
         lambda path: path.is_relative_to(copy.chosen) and wanted(copy.name(address, path)),
         copy.absent,
     )
+    named_file = not found and copy.chosen.is_file() and wanted(address)  # its scan will say what is wrong with it
+    return [Source(address, copy.chosen)] if named_file else found
