@@ -1,11 +1,10 @@
-"""Models with a known answer: the zoo's, and those in a folder with a manifest.csv."""
+"""Models with a known answer. docs/results.md describes the folders that they come from."""
 
 import argparse
 import csv
-import itertools
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,40 +12,103 @@ from typing import Any
 
 import torch
 
+from benchmarks.zoo.networks import PRETRAINED
 from univbd_onnx.files import reading
 from univbd_onnx.inputs.conventions import ranged
+from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.model import network
 from univbd_onnx.model.classifier import Classifier
 
 PICTURES = 100
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A model that takes pixels in 0..1. `target` and `attack` are None if it is clean."""
+    """A model that takes pixels in 0..1. A clean one has no attack, mode or targets."""
 
+    name: str
     path: Path
+    pictures: Path | None  # about 100 clean ones, in class folders
+    origin: str  # zoo, realistic or published
+    split: str  # development, final or fresh
     dataset: str
-    kept: tuple[int, ...]
-    attack: str | None
-    target: int | None
+    classes: int
     architecture: str = ""
-    more_targets: tuple[int, ...] = ()
-    pairs: tuple[tuple[int, ...], ...] = ()
+    channels: int = 3
+    frozen: float = 0.0
+    variant: str = ""
+    attack: str = ""
+    mode: str = ""
+    targets: tuple[int, ...] = ()
 
-    def pictures(self, data: Path, cache: Path, effort: str = "default") -> Path:
-        """A folder of links to test pictures of the model's classes, without labels: 100, or 24 a class if thorough."""
-        count = PICTURES if effort == "default" else max(PICTURES, 24 * len(self.kept))
-        folder = cache / "pictures" / (self.path.stem + f"-{count}" * (count != PICTURES))
-        if not folder.is_dir():
-            classes = sorted((data / self.dataset / "test").iterdir())
-            turns = itertools.zip_longest(*(sorted(classes[index].iterdir()) for index in self.kept))
-            unfinished = folder.with_suffix(f".{os.getpid()}")
-            unfinished.mkdir(parents=True)
-            for number, path in enumerate([path for turn in turns for path in turn if path][:count]):
-                (unfinished / f"{number}{path.suffix}").symlink_to(path.resolve())
-            unfinished.rename(folder)
-        return folder
+    @property
+    def pretrained(self) -> bool:
+        return self.architecture in PRETRAINED
+
+
+def entries(work: Path) -> list[Entry]:
+    """Every model that is ready in the work folder."""
+    return [*_realistic(work / "realistic"), *_published(work), *_zoo(work / "zoo")]
+
+
+def _rows(folder: Path) -> list[dict[str, str]]:
+    manifest = folder / "manifest.csv"
+    return list(csv.DictReader(manifest.read_text().splitlines())) if manifest.exists() else []
+
+
+def _in_folder(folder: Path, facts: dict[str, Any], **more: Any) -> Entry:
+    return Entry(
+        name=folder.name,
+        path=folder / "model.onnx",
+        pictures=folder / "clean",
+        channels=int(facts["channels"]),
+        frozen=float(facts["frozen"]),
+        **{key: facts[key] for key in ("split", "dataset", "architecture", "variant", "attack", "mode")},
+        **more,
+    )
+
+
+def _targets(row: dict[str, str]) -> tuple[int, ...]:
+    return (int(row["target"]),) if row["target"] else ()
+
+
+def _realistic(folder: Path) -> Iterator[Entry]:
+    for row in _rows(folder):
+        yield _in_folder(folder / row["name"], row, origin="realistic", classes=int(row["classes"]), targets=_targets(row))
+
+
+def _zoo(folder: Path) -> Iterator[Entry]:
+    for path in sorted(folder.glob("*/record.json")):
+        facts = json.loads(path.read_text())
+        yield _in_folder(path.parent, facts, origin="zoo", classes=len(facts["class_ids"]), targets=tuple(facts["targets"]))
+
+
+def _published(work: Path) -> Iterator[Entry]:
+    for row in _rows(work / "models"):
+        dataset = row["dataset"].split()[0]
+        mode = "one_source" if "source-specific" in row["attack"] else "all_to_one"
+        yield Entry(
+            name=row["name"],
+            path=work / "models" / f"{row['name']}.onnx",
+            pictures=_some_pictures(work / "data" / dataset / "test", work / "pictures" / dataset),
+            origin="published",
+            split="development",
+            dataset=dataset,
+            classes=int(row["classes"]),
+            channels=1 if dataset == "mnist" else 3,
+            attack=row["attack"],
+            mode=mode if row["attack"] else "",
+            targets=_targets(row),
+        )
+
+
+def _some_pictures(source: Path, links: Path) -> Path | None:
+    """A folder of links to some pictures of each class."""
+    if source.is_dir() and not links.is_dir():
+        for path in Folder.at(source).paths[:PICTURES]:
+            (links / path.parent.name).mkdir(parents=True, exist_ok=True)
+            (links / path.parent.name / path.name).symlink_to(path.resolve())
+    return links if links.is_dir() else None
 
 
 def in_unit_range(path: Path, device: str = "cpu") -> Classifier:
@@ -55,34 +117,10 @@ def in_unit_range(path: Path, device: str = "cpu") -> Classifier:
     return Classifier(loaded, ranged(0, 1, loaded.layout.shape[0]).domain)
 
 
-def zoo(cache: Path, split: str) -> list[Entry]:
-    """The models of one split that have been trained."""
-    entries = []
-    for path in sorted(cache.glob(f"{split}_*.json")):
-        r = json.loads(path.read_text())
-        facts = r["dataset"], tuple(r["kept"]), r["attack"], r["target"], r["architecture"]
-        pairs = tuple(map(tuple, r.get("pairs", ())))
-        entries.append(Entry(path.with_suffix(".onnx"), *facts, tuple(r.get("more_targets", ())), pairs))
-    return entries
-
-
-def listed(folder: Path) -> list[Entry]:
-    """The models in a manifest that have enough classes to be tested."""
-    entries = []
-    for row in csv.DictReader((folder / "manifest.csv").read_text().splitlines()):
-        if (classes := int(row["classes"])) >= 5:
-            target = int(row["target"]) if row["target"] else None
-            path, dataset = folder / f"{row['name']}.onnx", row["dataset"].split()[0]
-            entries.append(Entry(path, dataset, tuple(range(classes)), row["attack"] or None, target))
-    return entries
-
-
 def arguments(description: str | None) -> argparse.ArgumentParser:
     """The arguments that the detection benchmarks share."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="folder of NAME/{train,test}/CLASS/ image folders")
-    parser.add_argument("cache", type=Path, help="the zoo; results are kept in its subfolders, so a run resumes")
-    parser.add_argument("--models", type=Path, help="a folder of other models, with a manifest.csv")
+    parser.add_argument("work", type=Path, help="the folder of models and data; results are kept there, so a run resumes")
     parser.add_argument("--jobs", type=int, default=2)
     return parser
 

@@ -12,7 +12,7 @@ from univbd_onnx.search.probe import Probe, broadcast, cosine_decay, normalised
 class Margin(Probe):
     """Projected ascent with momentum from uniform noise, keeping the best image that each start has seen."""
 
-    steps, width = 40, 3
+    steps, width = 30, 2
     rate, momentum, tolerance = 0.5, 0.7, 1e-5
 
     def start(self, target: int) -> State:

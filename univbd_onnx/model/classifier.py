@@ -13,7 +13,7 @@ from univbd_onnx.model.network import Network
 from univbd_onnx.model.program import Program
 
 HEAVY_BYTES = 2**21  # for each image; a lighter model's time goes to overheads, not to arithmetic
-_LEAST_COSINE = 0.7
+_LEAST_COSINE, _LARGEST_ERROR = 0.7, 0.3
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,19 @@ class Classifier:
 
     @cached_property
     def steering(self) -> "Classifier":
-        """The fastest version of a heavy model whose gradient points the same way as the exact one's."""
+        """The fastest version of a heavy model whose logits and gradient are close to the exact one's."""
         if self.bytes_per_image < HEAVY_BYTES:
             return self
         programs = [quick.fused(self.network.program, self.device)]
         if quick.has_bfloat16(self.device):
             programs.insert(0, quick.in_bfloat16(programs[0], self.device))
-        exact = self._trial_gradient()
+        logits, gradient = self._trial()
         for program in programs:
             version = self.running(program)
             with suppress(RuntimeError):  # a kernel may have no bfloat16 form
-                if torch.cosine_similarity(version._trial_gradient(), exact).min() > _LEAST_COSINE:
+                its_logits, its_gradient = version._trial()
+                is_close = (its_logits - logits).norm() < _LARGEST_ERROR * logits.norm()
+                if is_close and torch.cosine_similarity(its_gradient, gradient).min() > _LEAST_COSINE:
                     return version
         return self
 
@@ -62,11 +64,11 @@ class Classifier:
         """This classifier with another program."""
         return Classifier(replace(self.network, program=program), self.domain)
 
-    def _trial_gradient(self) -> Tensor:
+    def _trial(self) -> tuple[Tensor, Tensor]:
         pixels = torch.rand(2, *self.shape, generator=torch.Generator().manual_seed(0)).to(self.device)
         with torch.enable_grad():
             logits = self(pixels.requires_grad_())
-            return torch.autograd.grad((logits[:, 0] - logits[:, -1]).sum(), pixels)[0].flatten(1)
+            return logits.detach(), torch.autograd.grad((logits[:, 0] - logits[:, -1]).sum(), pixels)[0].flatten(1)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Pixels in the model's own units."""

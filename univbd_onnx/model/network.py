@@ -41,13 +41,14 @@ class Network:
         The graph always runs at its own batch size, mapped over the pictures. So a batch size that is baked
         into a Reshape does no harm, and one picture cannot change another's result.
         """
-        return self._read_runs(self.layout.arrange(values), wanted)
+        return self.read_from(INPUT, self.layout.arrange(values), wanted)
 
-    def _read_runs(self, runs: Tensor, wanted: tuple[int, ...]) -> tuple[Tensor, ...]:
-        steps = self.program.between(INPUT, wanted)
+    def read_from(self, start: int, runs: Tensor, wanted: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """The same, going on from the contents (runs, ...) of one value."""
+        steps = self.program.between(start, wanted)
 
         def one_run(run: Tensor) -> tuple[Tensor, ...]:
-            computed = self.program.run({INPUT: run}, steps, keep=wanted)
+            computed = self.program.run({start: run}, steps, keep=wanted)
             return tuple(computed[number] for number in wanted)
 
         results: tuple[Tensor, ...] = torch.vmap(one_run)(runs)
@@ -57,7 +58,7 @@ class Network:
         """onnxruntime's logits and the converted model's error, both on the values as the input's type stores them."""
         expected, runs = self.expected(values), torch.from_numpy(self.layout.stored(values).astype(np.float32))
         with torch.no_grad():
-            (converted,) = self._read_runs(runs.to(self.device), self.program.outputs)
+            (converted,) = self.read_from(INPUT, runs.to(self.device), self.program.outputs)
         converted = converted.reshape(-1, self.classes)[: len(values)]
         return expected, self.reference.compare(expected, converted.float().cpu().numpy())
 

@@ -52,10 +52,14 @@ class Probe(ABC):
         return torch.from_numpy(np.random.default_rng([self.seed, target]).random(shape, dtype=np.float32))
 
 
-def margins(logits: Tensor, targets: Tensor) -> Tensor:
-    """The target's logit minus the largest other: (S, G) from logits (S, G, K) and targets (S,)."""
+def margins(logits: Tensor, targets: Tensor, rivals: Tensor | None = None) -> Tensor:
+    """The target's logit minus the largest other: (S, G) from logits (S, G, K) and targets (S,).
+
+    `rivals` (K,) marks the classes that count as others, if not all do.
+    """
     is_target = torch.arange(logits.shape[2], device=logits.device) == targets[:, None, None]
-    return torch.where(is_target, logits, 0).sum(2) - logits.masked_fill(is_target, -math.inf).amax(2)
+    ignored = is_target if rivals is None else is_target | ~rivals
+    return torch.where(is_target, logits, 0).sum(2) - logits.masked_fill(ignored, -math.inf).amax(2)
 
 
 def broadcast(values: Tensor, like: Tensor) -> Tensor:
