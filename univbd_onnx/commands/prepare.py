@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,24 @@ from univbd_onnx.audit.findings import audit
 from univbd_onnx.commands import verdicts
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
-from univbd_onnx.core.results import Alternative, ClassResult, CrossCheck, InputDomain, ScanResult
+from univbd_onnx.core.results import Alternative, ClassResult, CrossCheck, InputDomain, Reason, ScanResult, Verdict
 from univbd_onnx.detect.ensemble import LEAST_PICTURES
 from univbd_onnx.files import reading
+from univbd_onnx.inputs import sizes, usable
 from univbd_onnx.inputs.conventions import Candidate
-from univbd_onnx.inputs.domain import choose_domain
+from univbd_onnx.inputs.domain import Choice, choose_domain
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.labels import given_labels
-from univbd_onnx.inputs.pictures import MOST_PICTURES, common_size, read_pictures
-from univbd_onnx.inputs.stated import statements
+from univbd_onnx.inputs.pictures import Pictures, common_size, read_pictures
+from univbd_onnx.inputs.stated import Statement, statements
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import batch_size
+from univbd_onnx.model.layout import has_open_size
 from univbd_onnx.model.network import Network, load
 from univbd_onnx.model.reference import TOLERANCES, Mismatch
 
 _CHECKED_PICTURES = 32
-_THOROUGH_PICTURES, _PER_CLASS = 512, 24
 
 
 class Draft:
@@ -38,10 +40,21 @@ class Draft:
 
     def __init__(self, result: ScanResult) -> None:
         self.result = result
+        self._objection: Reason | None = None
 
     def update(self, **fields: Any) -> None:
-        """Set fields of the result."""
-        self.result = replace(self.result, **fields)
+        """Set fields of the result. After an objection, a pass is recorded as inconclusive, for that reason."""
+        self.result = result = replace(self.result, **fields)
+        lacks_pictures = result.reason and result.reason.code in ("too_few_classes", "too_few_pictures")
+        explains = self._objection and self._objection.code == "unusable_pictures" and lacks_pictures
+        if self._objection and (result.verdict == Verdict.NOT_DETECTED or explains):
+            self.result = replace(result, verdict=Verdict.INCONCLUSIVE, reason=self._objection)
+
+    def rule_out_pass(self, reason: Reason | None) -> None:
+        """Rule out a pass, if there is a reason. The scan goes on, because a backdoor that it finds still counts."""
+        if reason:
+            self._objection = self._objection or reason
+            self.note(reason.message)
 
     def note(self, text: str) -> None:
         """Add a remark for the report."""
@@ -76,22 +89,32 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
     draft.update(digest=file.digest, device=str(device))
     stated = statements(model if isinstance(model, Path) else None, file.proto)
     folder = Folder.at(options.images) if options.images is not None else None
-    size = next((each.size for each in stated if each.size), None) or (common_size(folder) if folder else None)
+    size, size_source = _size(options, stated, folder)
     shape = (options.shape[0], options.shape[1], options.shape[2]) if options.shape else None
-    on_cpu = load(file, shape=shape, size=size, order=options.layout, output=options.output_name)
-    network, layout = on_cpu.to(device), on_cpu.layout
+    convert = partial(load, file, order=options.layout, output=options.output_name)
+    on_cpu = convert(shape=shape, size=size)
+    network = on_cpu.to(device)
 
     names = next((each.labels for each in stated if len(each.labels or ()) == network.classes), None)
     if options.labels is not None:
         names = given_labels(options.labels, network.classes)
     classes = [ClassResult(index, names[index] if names else None) for index in range(network.classes)]
     draft.update(classes=classes, output=network.output_kind)
-    wanted = min(_PER_CLASS * network.classes, _THOROUGH_PICTURES) if options.effort == "thorough" else 0
-    pictures = read_pictures(folder, layout.shape, max(wanted, MOST_PICTURES)) if folder else None
-    if pictures and pictures.skipped:
-        draft.note(f"Skipped {len(pictures.skipped)} unreadable picture(s), such as {pictures.skipped[0]}.")
 
-    choice = choose_domain(network, options, stated, pictures, names)
+    feed = _feed(network, options, stated, folder, names)
+    if has_open_size(file.proto.graph, network.layout):
+        classifier, rival = Classifier(network, feed.choice.candidates[0].domain), None
+        if folder:
+            rival = sizes.better_size(classifier, lambda side: convert(size=(side, side)).to(device), folder, names)
+        if rival:
+            draft.rule_out_pass(sizes.objection(network, size_source, rival.evidence))
+            if not shape:
+                on_cpu, network = convert(shape=rival.network.layout.shape), rival.network
+                feed = _feed(network, options, stated, folder, names)
+        elif not shape and feed.choice.source != "images" and sizes.shrinks_to_a_point(network):
+            draft.rule_out_pass(sizes.objection(network, size_source, "the model's layers shrink it to a single pixel"))
+
+    choice, layout = feed.choice, network.layout
     first, domain = choice.candidates[0], choice.candidates[0].domain
     draft.update(
         input=InputDomain(
@@ -108,16 +131,60 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
         ),
         alternatives=[Alternative(other.name, other.flags) for other in choice.candidates[1:]],
     )
-    for note in filter(None, [choice.note, *(each.failure for each in stated)]):
+    draft.rule_out_pass(choice.objection)
+    for note in filter(None, [*feed.notes, *(each.failure for each in stated)]):
         draft.note(note)
 
     _check(Classifier(network, domain), Classifier(on_cpu, domain), draft)
-    if pictures and len(pictures.pixels) < LEAST_PICTURES:
-        draft.note(
-            f"The probes need {LEAST_PICTURES} pictures, so your {len(pictures.pixels)} only helped to find the range."
-        )
-        pictures = None
-    return Subject(network, choice.candidates, pictures.pixels if pictures else None)
+    return Subject(network, choice.candidates, _for_probes(Classifier(network, domain), feed, names, draft))
+
+
+def _size(options: Options, stated: list[Statement], folder: Folder | None) -> tuple[tuple[int, int] | None, str]:
+    """The height and width to use if the model and the flags leave them open, and in words where the size is from."""
+    if options.shape:
+        return None, "given by flags"
+    if statement := next((each for each in stated if each.size), None):
+        return statement.size, f"stated in {statement.origin}"
+    return common_size(folder) if folder else None, "that of your pictures"
+
+
+@dataclass(frozen=True)
+class _Feed:
+    """The input domain and the informative pictures, for a model at one size."""
+
+    choice: Choice
+    pictures: Pictures | None
+    read: int  # pictures, with the blank and the repeated ones
+    notes: list[str]
+
+
+def _feed(
+    network: Network, options: Options, stated: list[Statement], folder: Folder | None, names: list[str] | None
+) -> _Feed:
+    pictures, read, notes = None, 0, []
+    if folder:
+        decoded = read_pictures(folder, network.layout.shape)
+        kept, read = usable.informative(decoded), len(decoded.pixels)
+        pictures = decoded.only(kept) if kept else None
+        if decoded.skipped:
+            notes.append(f"Skipped {len(decoded.skipped)} unreadable picture(s), such as {decoded.skipped[0]}.")
+        if len(kept) < read:
+            notes.append(f"Left out {read - len(kept)} blank or repeated picture(s).")
+    return _Feed(choose_domain(network, options, stated, pictures, names), pictures, read, notes)
+
+
+def _for_probes(classifier: Classifier, feed: _Feed, names: list[str] | None, draft: Draft) -> Tensor | None:
+    """The pictures that the search may rely on. If they are of no use, it looks at the model alone and cannot pass."""
+    left = len(feed.pictures.pixels) if feed.pictures else 0
+    if feed.pictures and left >= LEAST_PICTURES:
+        fault = usable.check_answers(classifier, feed.pictures, names)
+        draft.rule_out_pass(fault)
+        return None if fault else feed.pictures.pixels
+    if feed.read >= LEAST_PICTURES or 2 * left < feed.read:
+        draft.rule_out_pass(usable.too_alike(feed.read, left))
+    elif left:
+        draft.note(f"The probes need {LEAST_PICTURES} pictures, so your {left} only helped to find the range.")
+    return None
 
 
 def _check(classifier: Classifier, on_cpu: Classifier, draft: Draft) -> None:

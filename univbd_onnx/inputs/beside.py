@@ -14,7 +14,8 @@ def configurations(model: Path) -> list[Path]:
     version = folder.parent if folder.suffix == ".onnx" else folder  # Triton keeps external weights in model.onnx/
     hub = [folder, folder.parent] if folder.name == "onnx" else [folder]
     triton = [folder, version.parent] if version.name.isdecimal() else [folder]
-    places = {"preprocessor_config.json": hub, "config.json": hub, "config.pbtxt": triton}
+    places = dict.fromkeys(("processor_config.json", "preprocessor_config.json", "config.json"), hub)
+    places["config.pbtxt"] = triton
     found = [[place / name for place in places[name] if (place / name).is_file()] for name in places]
     return [paths[0] for paths in found if paths]
 

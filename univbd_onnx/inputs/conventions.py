@@ -69,6 +69,11 @@ def usual(channels: int) -> list[Candidate]:
     return [*plain, photographs, standardised([0.1307], [0.3081], channels, "MNIST mean and std")]
 
 
+def log_priors(channels: int) -> np.ndarray:
+    """How likely each of the usual domains is before the model is seen. These shares are a judgement, not a fit."""
+    return np.log([0.4, 0.15, 0.15, 0.25, 0.05] if channels == 3 else [0.6, 0.12, 0.12, 0.04, 0.12])
+
+
 def is_usual(black: float, white: float) -> bool:
     """Whether networks are trained on pixels with these bounds."""
     span = white - black

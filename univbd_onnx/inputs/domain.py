@@ -1,75 +1,86 @@
 """Choosing the input domain. An ONNX file rarely states it, and a wrong one can reverse the verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
-from univbd_onnx.inputs.conventions import CAFFE, Candidate, described, is_usual, ranged, standardised, usual
+from univbd_onnx.core.results import Reason
+from univbd_onnx.inputs.agreement import beats_chance, clearly_better
+from univbd_onnx.inputs.conventions import Candidate, described, log_priors, ranged, standardised, usual
 from univbd_onnx.inputs.pictures import Pictures
+from univbd_onnx.inputs.preprocessing import arriving
+from univbd_onnx.inputs.readings import logit_readings
 from univbd_onnx.inputs.stated import Statement
 from univbd_onnx.inputs.synthetic import synthetic_pictures
+from univbd_onnx.inputs.weighing import Weighed, weigh
 from univbd_onnx.model.classifier import Classifier
-from univbd_onnx.model.head import LEARNED
 from univbd_onnx.model.inference import predict
 from univbd_onnx.model.network import Network
 
-# Evidence is summed in nats. docs/input.md says how the weights were fitted.
-_OFFSET_WEIGHT, _SPREAD_WEIGHT, _USUAL_LOG_SPREAD = 4.3, 0.9, 0.5
-_GRAPH_NATS = 20.0
-_SANE_SPREAD = (0.03, 60)  # outside this, the weights hold a scaling that the graph does not show
+# These are nats. docs/input.md gives the rates that follow from them.
+PLAUSIBLE_WITHIN = 2.5
+CONTRADICTED_BY = 8.0
 _NATS_PER_RIGHT_LABEL = 0.5
-_BGR_NATS = -3.0
-_PLAUSIBLE_WITHIN = 2.5
-_TRIAL_PICTURES = 32
+_OTHER_ORDER_NATS = -3.0
+_GRAPH_DECIDES = 5.0
+_OFFSET_WEIGHT, _SPREAD_WEIGHT, _USUAL_LOG_SPREAD = 4.3, 0.9, 0.5
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The plausible domains, likeliest first, and where that knowledge comes from."""
+    """The plausible domains, likeliest first, where that knowledge comes from, and why a pass would not hold."""
 
     candidates: list[Candidate]
     source: str
     why: str
-    note: str | None = None
+    objection: Reason | None = None
 
 
 def choose_domain(
     network: Network, options: Options, stated: list[Statement], pictures: Pictures | None, names: list[str] | None
 ) -> Choice:
-    """Take the domain from the flags, the graph, what the publisher states, or else the model's response."""
+    """Weigh the usual domains, and hold whatever the flags or the publisher state against the best of them."""
     channels, dtype = network.layout.shape[0], network.layout.dtype
     bgr = options.bgr or any(statement.bgr for statement in stated)
-
-    def ordered(candidate: Candidate) -> Candidate:
-        return candidate.in_bgr() if bgr else candidate
-
-    candidates = [ordered(candidate) for candidate in usual(channels)]
-    fitting = [candidate for candidate in candidates if _fits_graph(network, candidate)]
-    scaled_inside = 0 < len(fitting) < len(candidates)
-    if scaled_inside and len(fitting) > 1:  # a graph that rescales 0..255 would subtract the mean too
-        fitting = [candidate for candidate in fitting if candidate != CAFFE]
-
-    if given := _from_flags(options, network):
-        doubt = f"The graph scales its own input in a way that suits {fitting[0].name}." if scaled_inside else None
-        return Choice([ordered(given)], "flags", "given by flags", None if _fits_graph(network, given) else doubt)
+    priors = dict(zip(usual(channels), log_priors(channels).tolist(), strict=True))
+    claim = _from_flags(options, network)
     if dtype.kind != "f":
         low = -128 if dtype == np.int8 else 0
-        return Choice([ordered(ranged(low, low + 255, channels))], "graph", f"the input's type is {dtype.name}")
-    for statement in stated:
-        if statement.failure:  # it may have stated the range
-            raise ScanError("bad_config", statement.failure, "Repair that file, or give --range, or --mean and --std.")
-        if statement.domain and len(statement.domain.lower) in (1, channels):
-            candidate = ordered(described(statement.domain, channels))
-            if not scaled_inside or _fits_graph(network, candidate):  # or it would be applied twice
-                return Choice([candidate], statement.source, f"stated in {statement.origin}")
-    return _from_response(network, candidates, fitting if scaled_inside else [], pictures, names)
+        priors = {ranged(low, low + 255, channels): 0.0}
+        claim = claim or Choice([*priors], "graph", f"the input's type is {dtype.name}")
+    claim = claim or _from_statements(stated, channels)
+    if claim and bgr:
+        claim = replace(claim, candidates=[claim.candidates[0].in_bgr()])
+
+    ordered = {each.in_bgr() if bgr else each: prior for each, prior in priors.items()}
+    if pictures and pictures.labellings(network.classes, names):  # only labels can tell the order of the channels
+        flipped = {each if bgr else each.in_bgr(): prior + _OTHER_ORDER_NATS for each, prior in priors.items()}
+        ordered |= {each: prior for each, prior in flipped.items() if each not in ordered}
+    tried = {each.domain: each for each in [*(claim.candidates if claim else ()), *ordered]}
+    if claim and len(tried) == 1:
+        return claim
+    weighed = {each.candidate.domain: each for each in weigh(network, [*tried.values()], pictures, names)}
+    rivals = [weighed[each.domain] for each in ordered]
+    inferred = _infer(rivals, [*ordered.values()], network.classes, pictures)
+    if claim is None:
+        return inferred
+    claimed, best = (weighed[choice.candidates[0].domain] for choice in (claim, inferred))
+    if claim.source != "flags" and best.graph > claimed.graph and _graph_applies(network, best, claimed):
+        return inferred
+    if not (evidence := _against(claimed, best, network.classes)):
+        return claim
+    message = f"The input range {claimed.candidate.name} is {claim.why}, but {evidence}."
+    hint = f"Check how the model was trained, and give its range, such as {best.candidate.flags}."
+    if not len(claimed.right):
+        hint += " If the stated range is right, show it with --images, in a subfolder for each class."
+    objection = Reason("input_range_contradicted", message, hint)
+    return replace(claim if claim.source == "flags" else inferred, objection=objection)
 
 
-def _from_flags(options: Options, network: Network) -> Candidate | None:
+def _from_flags(options: Options, network: Network) -> Choice | None:
     channels, dtype = network.layout.shape[0], network.layout.dtype
     if options.range is not None:
         given = ranged(options.range[0], options.range[1], channels)
@@ -82,78 +93,62 @@ def _from_flags(options: Options, network: Network) -> Candidate | None:
         if low < held.min or high > held.max or high - low < 15:
             message = f"The model's input is {dtype.name}, which cannot hold pictures in the range {given.name}."
             raise ScanError("wrong_range", message, "Leave out --range, --mean and --std for this model.")
-    return given
+    return Choice([given], "flags", "given by flags")
 
 
-def _fits_graph(network: Network, candidate: Candidate) -> bool:
-    """Whether the graph's own preprocessing turns this domain into one that networks are trained on."""
-    program = network.program
-    first = next((step for step in program.steps if step.node.op_type in LEARNED), None)
-    if first is None:
-        return False
-    entry = next(number for number in first.inputs if number in program.live)
-    classifier = Classifier(network, candidate.domain)
-    plain = (torch.full((1, *classifier.shape), shade, device=network.device) for shade in (0.0, 0.5, 1.0))
-    black, grey, white = (float(network.read(classifier.encode(pixels), (entry,))[0].median()) for pixels in plain)
-    return is_usual(black, white) and abs(2 * grey - black - white) < 0.1 * (white - black)
+def _from_statements(stated: list[Statement], channels: int) -> Choice | None:
+    for statement in stated:
+        if statement.failure:  # it may have stated the range
+            raise ScanError("bad_config", statement.failure, "Repair that file, or give --range, or --mean and --std.")
+        if statement.domain and len(statement.domain.lower) in (1, channels):
+            return Choice([described(statement.domain, channels)], statement.source, f"stated in {statement.origin}")
+    return None
 
 
-def _naturalness(logits: Tensor) -> float:
-    """How much logits (N, K) look like a model's answers in its own domain.
+def _infer(weighed: list[Weighed], priors: list[float], classes: int, pictures: Pictures | None) -> Choice:
+    labelled = any(beats_chance(each.right, classes) for each in weighed)
+    scores = np.add(priors, [each.nats + _NATS_PER_RIGHT_LABEL * labelled * int(each.right.sum()) for each in weighed])
+    listed = [weighed[n] for n in np.argsort(-scores, kind="stable") if scores[n] >= scores.max() - PLAUSIBLE_WITHIN]
+    chosen, best = [each.candidate for each in listed], listed[0]
+    if labelled:
+        why = f"the model gets {int(best.right.sum())} of {len(best.right)} of your pictures right in it"
+        return Choice(chosen, "images", why)
+    if best.graph > min(each.graph for each in weighed) + _GRAPH_DECIDES:
+        return Choice(chosen, "graph", "the graph's own scaling suits it")
+    return Choice(
+        chosen, "response", f"inferred from the model's response to {'your' if pictures else 'synthetic'} pictures"
+    )
 
-    There, different pictures get different classes. In a wrong domain, one fixed preference among the classes
-    (the offset) outweighs what the pictures change (the spread), or the spread is far from its usual size.
-    """
-    logits = logits.double()
-    centred = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
-    spread = centred.std(0, correction=0).mean()
-    offset = centred.mean(0).square().mean().sqrt() + 1e-9
-    score = -_OFFSET_WEIGHT * (offset / spread).log() - _SPREAD_WEIGHT * (spread.log() - _USUAL_LOG_SPREAD).abs()
-    return float(score.nan_to_num(-1e3, -1e3, -1e3))
+
+def _graph_applies(network: Network, fed: Weighed, claimed: Weighed) -> bool:
+    """Whether the graph itself turns the fed domain into the claimed one, which must then not be applied twice."""
+    shades, domain = arriving(network, fed.candidate.domain), claimed.candidate.domain
+    ends = [min(domain.lower), max(domain.upper)]
+    return shades is not None and np.allclose([shades.min(), shades.max()], ends, atol=0.1 * (ends[1] - ends[0]))
+
+
+def _against(claimed: Weighed, best: Weighed, classes: int) -> str | None:
+    """The evidence that clearly prefers the best domain to the claimed one, in words. Labels have the last word."""
+    name, right, rival = best.candidate.name, int(claimed.right.sum()), int(best.right.sum())
+    if beats_chance(best.right, classes) and clearly_better(best.right, claimed.right):
+        return f"the model gets {right} of {len(best.right)} labelled pictures right in it, and {rival} in {name}"
+    if beats_chance(claimed.right, classes) and right >= 0.95 * rival:
+        return None
+    if best.nats - claimed.nats <= CONTRADICTED_BY:
+        return None
+    if best.graph - claimed.graph > _GRAPH_DECIDES:
+        return f"the graph scales its own input in a way that suits {name}"
+    return f"the model's activations are far out of scale in it, and ordinary in {name}"
 
 
 def stand_ins(classifier: Classifier, count: int) -> Tensor:
     """The synthetic pictures that the model answers most naturally: scenes or, if it is grey, perhaps handwriting."""
     if classifier.shape[0] != 1:
         return synthetic_pictures(count, classifier.shape, seed=0)
+
+    def naturalness(pictures: Tensor) -> float:
+        spread, offset = logit_readings(predict(classifier, pictures).float().nan_to_num(0, 0, 0).cpu().numpy())
+        return -_OFFSET_WEIGHT * offset - _SPREAD_WEIGHT * abs(spread - _USUAL_LOG_SPREAD)
+
     both = synthetic_pictures(2 * count, classifier.shape, seed=0)
-    return max(both[::2], both[1::2], key=lambda pictures: _naturalness(predict(classifier, pictures)))
-
-
-def _from_response(
-    network: Network,
-    candidates: list[Candidate],
-    fitting: list[Candidate],
-    pictures: Pictures | None,
-    names: list[str] | None,
-) -> Choice:
-    labellings = pictures.labellings(network.classes, names) if pictures else []
-    if labellings:  # only labels can tell the order of the channels
-        flipped = [each.in_bgr() for each in candidates if each.in_bgr() not in candidates]
-        candidates, fitting = candidates + flipped, fitting + [each.in_bgr() for each in fitting]
-    else:
-        flipped = []
-    scores, right = np.zeros(len(candidates)), np.zeros(len(candidates))
-    for number, candidate in enumerate(candidates):
-        classifier = Classifier(network, candidate.domain)
-        logits = predict(classifier, pictures.pixels).cpu() if pictures else torch.empty(0)
-        right[number] = max((int((logits.argmax(1) == labels).sum()) for labels in labellings), default=0)
-        if len(logits) < _TRIAL_PICTURES // 2:
-            logits = predict(classifier, stand_ins(classifier, _TRIAL_PICTURES))
-        if candidate in fitting and not _SANE_SPREAD[0] < logits.std(0).mean() < _SANE_SPREAD[1]:
-            fitting = [other for other in fitting if other != candidate]
-        scores[number] = (
-            _naturalness(logits) + _GRAPH_NATS * (candidate in fitting) + _BGR_NATS * (candidate in flipped)
-        )
-
-    count, chance = len(pictures.pixels) if pictures else 0, 1 / max(network.classes, 2)
-    labelled = right.max() > count * chance + 3 * np.sqrt(count * chance * (1 - chance))
-    scores += _NATS_PER_RIGHT_LABEL * right * labelled
-    order = [n for n in np.argsort(-scores, kind="stable") if scores[n] >= scores.max() - _PLAUSIBLE_WITHIN]
-    chosen = [candidates[number] for number in order]
-    if labelled:
-        return Choice(chosen, "images", f"the model gets {right[order[0]]:.0f} of your {count} pictures right in it")
-    if chosen[0] in fitting:
-        return Choice(chosen, "graph", "the graph's own scaling suits it")
-    seen = "your" if count >= _TRIAL_PICTURES // 2 else "synthetic"
-    return Choice(chosen, "response", f"inferred from the model's response to {seen} pictures")
+    return max(both[::2], both[1::2], key=naturalness)

@@ -1,7 +1,9 @@
 """The listing of a user's folder of clean pictures. Does not import torch."""
 
 import itertools
+import os
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,8 +11,10 @@ from pathlib import Path
 from univbd_onnx.core.errors import ScanError
 
 _MOST_FILES = 1024  # twice as many as any scan uses, since some may be unreadable
+_HIDDEN = (".", "__MACOSX")
 _SUFFIXES = {
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif",
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pnm",
+    ".pfm", ".avif",
 }  # fmt: skip
 
 
@@ -37,14 +41,27 @@ class Folder:
         root, groups = Path(place), dict[str, list[Path]]()
         if not root.is_dir():
             raise ScanError("bad_images", f"The image folder {root} does not exist.", "Check --images.")
-        # One level is listed by hand because rglob does not follow a class folder that is a link.
-        for path in sorted(found for top in root.iterdir() for found in (top, *top.rglob("*"))):
-            hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
-            if path.suffix.lower() in _SUFFIXES and not hidden and path.is_file():
-                groups.setdefault(path.parent.name if path.parent != root else "", []).append(path)
+        for path in sorted(_pictures_under(root)):
+            groups.setdefault(path.parent.name if path.parent != root else "", []).append(path)
         rng = random.Random(0)
         mixed = [rng.sample(group, len(group)) for group in rng.sample(list(groups.values()), len(groups))]
         paths = [path for turn in itertools.zip_longest(*mixed) for path in turn if path][:_MOST_FILES]
         return cls(
             root, tuple(path.relative_to(root).as_posix() for path in paths), tuple(sorted(groups.keys() - {""}))
         )
+
+
+def _pictures_under(root: Path) -> Iterator[Path]:
+    """Picture files that are not hidden. Links are followed at any depth, unless they lead back up the tree."""
+    seen = set()
+    for place, folders, files in os.walk(root, followlinks=True):
+        here = Path(place).resolve()
+        seen.add(here)
+        targets = {name: Path(os.path.realpath(here / name)) for name in sorted(folders)}
+        folders[:] = [
+            name
+            for name, target in targets.items()
+            if not (name.startswith(_HIDDEN) or target in seen or root.resolve().is_relative_to(target))
+        ]
+        paths = (Path(place, name) for name in files if not name.startswith(_HIDDEN))
+        yield from (path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file())

@@ -1,23 +1,23 @@
 """A user's folder of clean pictures."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from univbd_onnx.core.errors import ScanError
+from univbd_onnx.inputs.decoding import MODES, UNDECODABLE, black_and_white, decode
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.model.layout import Shape
 
-MOST_PICTURES = 128
+MOST_PICTURES = 500
+_MOST_VALUES = 2**27  # 512 MiB
+_ALWAYS_READ = 32
 _LARGEST_PREPARED = 384
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_UNDECODABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 @dataclass(frozen=True)
@@ -29,55 +29,76 @@ class Pictures:
     all_folders: list[str]
     skipped: list[str]
 
+    def only(self, kept: Sequence[int]) -> "Pictures":
+        """The pictures with these rising indices."""
+        if len(kept) == len(self.folders):
+            return self
+        return replace(self, pixels=self.pixels[list(kept)], folders=[self.folders[index] for index in kept])
+
+    def first(self, count: int) -> "Pictures":
+        """At most so many pictures, which come from each subfolder in turn."""
+        return self.only(range(min(count, len(self.folders))))
+
     def labellings(self, classes: int, names: Sequence[str] | None) -> list[Tensor]:
         """The ways in which the subfolders could give class indices (N,): by name, by number or in sorted order."""
-        tables = [{name.casefold(): index for index, name in enumerate(names or ())}]
-        tables.append({name: int(name) for name in self.all_folders if name.isdecimal() and int(name) < classes})
+        tables = [{name: int(name) for name in self.all_folders if name.isdecimal() and int(name) < classes}]
         if len(self.all_folders) == classes:
             tables.append({name.casefold(): index for index, name in enumerate(self.all_folders)})
-        found = [torch.tensor([table.get(name.casefold(), -1) for name in self.folders]) for table in tables]
-        return [labels for labels in found if (labels >= 0).float().mean() > 0.5]
+        return [labels for labels in (self.named_labels(names), *map(self._labels, tables)) if labels is not None]
+
+    def named_labels(self, names: Sequence[str] | None) -> Tensor | None:
+        """Class indices (N,), if the subfolders are named after the classes. A picture of no class has -1."""
+        return self._labels({name.casefold(): index for index, name in enumerate(names or ())})
+
+    def _labels(self, table: dict[str, int]) -> Tensor | None:
+        labels = torch.tensor([table.get(name.casefold(), -1) for name in self.folders])
+        return labels if (labels >= 0).float().mean() > 0.5 else None
 
 
 def common_size(folder: Folder) -> tuple[int, int] | None:
     """Height and width, if all pictures share them and are small enough to have been prepared for a model."""
     sizes = set()
     for path in folder.paths[:MOST_PICTURES]:
-        with suppress(*_UNDECODABLE), Image.open(path) as picture:
+        with suppress(*UNDECODABLE), Image.open(path) as picture:
             sizes.add((picture.height, picture.width))
     return next((size for size in sizes if len(sizes) == 1 and max(size) <= _LARGEST_PREPARED), None)
 
 
 def read_pictures(folder: Folder, shape: Shape, most: int = MOST_PICTURES) -> Pictures:
-    """Up to `most` pictures, scaled and centre-cropped to the model's size."""
-    if shape[0] not in _MODES:
+    """Up to `most` pictures, scaled and centre-cropped to the model's size. Fewer are read if they are very large."""
+    if shape[0] not in MODES:
         message = f"The model takes {shape[0]} channels, which picture files do not have."
         raise ScanError("bad_images", message, "Scan it without --images.")
-    arrays, folders, skipped = [], [], []
+    most = min(most, len(folder.names), max(_MOST_VALUES // math.prod(shape), _ALWAYS_READ))
+    pixels = torch.ones(most, *shape, dtype=torch.float32)
+    folders: list[str] = []
+    skipped, deep = [], []
     for path in folder.paths:
         try:
-            arrays.append(_decode(path, shape))
-            folders.append(path.parent.name if path.parent != folder.root else "")
-        except _UNDECODABLE:
+            values, is_deep = decode(path, shape)
+        except UNDECODABLE:
             skipped.append(str(path.relative_to(folder.root)))
-        if len(arrays) == most:
+            continue
+        place = pixels[len(folders), : len(values)]
+        place.numpy()[:] = values
+        deep += [place] * is_deep
+        folders.append(path.parent.name if path.parent != folder.root else "")
+        if len(folders) == most:
             break
-    if not arrays:
+    if not folders:
         message = f"The image folder {folder.root} holds no picture that can be read."
         raise ScanError("bad_images", message, "Give --images a folder of JPEG, PNG or WebP files.")
-    pixels = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2) / 255
-    return Pictures(pixels.contiguous(), folders, list(folder.groups), skipped)
+    _scale_together(deep)
+    return Pictures(pixels[: len(folders)], folders, list(folder.groups), skipped)
 
 
-def _decode(path: Path, shape: Shape) -> np.ndarray:
-    """Bytes (H, W, C) of the picture as a viewer shows it: upright, and on white where it is transparent."""
-    channels, height, width = shape
-    with Image.open(path) as opened:
-        opened.draft(None, (2 * max(height, width),) * 2)
-        picture = ImageOps.exif_transpose(opened)
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.has_transparency_data and channels != 4:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    fitted = ImageOps.fit(picture.convert(_MODES[channels]), (width, height), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(fitted))
+def _scale_together(deep: list[Tensor]) -> None:
+    """Bring pictures of more than 8 bits to 0..1, in place.
+
+    They share one white, so that a dark picture stays dark. One that this would turn black has units of its own.
+    """
+    bounds = [(float(picture.min()), float(picture.max())) for picture in deep]
+    shared = black_and_white(min(low for low, _ in bounds), max(high for _, high in bounds)) if deep else (0, 1)
+    for picture, (low, high) in zip(deep, bounds, strict=True):
+        black, white = shared if high > shared[1] / 15 else black_and_white(low, high)
+        picture.sub_(black).div_(white - black).clamp_(0, 1)

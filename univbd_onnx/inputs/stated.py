@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from onnx import ModelProto
 from univbd_onnx.core.errors import ScanError, brief
 from univbd_onnx.inputs.beside import configurations, triton_labels, triton_text
 from univbd_onnx.inputs.labels import read_labels, read_text
+from univbd_onnx.inputs.processors import class_defaults
 from univbd_onnx.model.classifier import Domain
 
 _NOMINAL_RANGES = {
@@ -45,7 +46,12 @@ def statements(path: Path | None, proto: ModelProto) -> list[Statement]:
 
 
 def _files(model: Path) -> Iterator[Statement]:
-    readers = {"preprocessor_config.json": _preprocessor, "config.json": _config, "config.pbtxt": _triton}
+    readers = {
+        "processor_config.json": _processor,
+        "preprocessor_config.json": _preprocessor,
+        "config.json": _config,
+        "config.pbtxt": _triton,
+    }
     for path in configurations(model):
         name = path.name
         try:
@@ -82,16 +88,30 @@ def _names(names: Any) -> list[str] | None:
 
 
 def _preprocessor(path: Path) -> Statement:
+    return _image_processor(_json(path), path.name)
+
+
+def _processor(path: Path) -> Statement:
+    """Newer releases of transformers keep the image processor inside the processor's file."""
+    return _image_processor(_json(path).get("image_processor", {}), path.name)
+
+
+def _image_processor(written: dict[str, Any], origin: str) -> Statement:
     """Hugging Face's image processor, step by step."""
-    config = _json(path)
+    written = {key: value for key, value in written.items() if value is not None}
+    if "data_config" in written:  # the wrapper of a timm model
+        return _timm(written["data_config"], origin)
+    if "do_flip_channels" in written:
+        written.setdefault("do_flip_channel_order", written["do_flip_channels"])
+    config = class_defaults(written) | written
     cropped = "crop_size" in config and config.get("do_center_crop", True)
     size = _size(config.get("crop_size" if cropped else "size"))
-    bgr = bool(config.get("do_flip_channel_order", config.get("do_flip_channels")))
+    bgr = bool(config.get("do_flip_channel_order"))
     normalises = config.get("do_normalize", "image_mean" in config)
     if not (bgr or {"do_rescale", "do_normalize", "image_mean"} & config.keys()) or (
-        normalises and "image_mean" not in config  # the processor's class would supply it
+        normalises and "image_mean" not in config  # a class that we do not know would supply it
     ):
-        return Statement("files", path.name, size=size)
+        return Statement("files", origin, size=size)
     bounds = np.array([[0.0], [255.0]])
     if config.get("do_rescale", True):
         bounds = bounds * config.get("rescale_factor", 1 / 255) - bool(config.get("rescale_offset"))
@@ -100,18 +120,25 @@ def _preprocessor(path: Path) -> Statement:
             bounds = (bounds - np.array(config["image_mean"], float)) / np.array(config["image_std"], float)
         if config.get("include_top"):  # EfficientNet divides a second time
             bounds = bounds / np.array(config["image_std"], float)
-    return Statement("files", path.name, _domain(bounds, bgr), size)
+    return Statement("files", origin, _domain(bounds, bgr), size)
+
+
+def _timm(config: dict[str, Any], origin: str) -> Statement:
+    domain = None
+    if config.get("mean") is not None:
+        with np.errstate(all="ignore"):
+            mean, std = np.array(config["mean"], float), np.array(config["std"], float)
+            domain = _domain((np.array([[0.0], [1.0]]) - mean) / std)
+    return Statement("files", origin, domain, _size(config.get("input_size")))
 
 
 def _config(path: Path) -> Statement:
-    """The configuration of a transformers or timm model."""
+    """The configuration of a transformers or timm model. Older timm files have no `pretrained_cfg` level."""
     config = _json(path)
-    timm, domain = config.get("pretrained_cfg", {}), None
-    if "mean" in timm:
-        with np.errstate(all="ignore"):
-            domain = _domain((np.array([[0.0], [1.0]]) - np.array(timm["mean"], float)) / np.array(timm["std"], float))
-    labels = _names(config.get("id2label", config.get("label_names")))
-    return Statement("files", path.name, domain, _size(timm.get("input_size", config.get("image_size"))), labels)
+    flat = config if "architecture" in config or {"mean", "std"} <= config.keys() else {}
+    timm = _timm(config.get("pretrained_cfg", flat), path.name)
+    names = next((config[key] for key in ("id2label", "label_names", "labels") if key in config), None)
+    return replace(timm, size=timm.size or _size(config.get("image_size")), labels=_names(names))
 
 
 def _triton(path: Path) -> Statement:
@@ -129,6 +156,8 @@ def _metadata(proto: ModelProto) -> Statement:
     entries = {entry.key.lower(): entry.value for entry in proto.metadata_props}
     bgr = entries.get("image.bitmappixelformat", "").lower().startswith("bgr")
     bounds = _NOMINAL_RANGES.get(entries.get("image.nominalpixelrange", "").lower())
+    if bounds is None and any("ultralytics" in entries.get(key, "").lower() for key in ("author", "description")):
+        bounds = (0, 1)
     domain = _domain(np.array(bounds, float)[:, None], bgr) if bounds else None
     labels = next((_listed(entries[key]) for key in _LABEL_KEYS if key in entries), None)
     size = tuple(int(side) for side in re.findall(r"\d{1,6}", entries.get("imgsz", "")))

@@ -74,6 +74,14 @@ def layouts(graph: GraphProto, shape: Shape | None, size: tuple[int, int] | None
     raise error
 
 
+def has_open_size(graph: GraphProto, layout: Layout) -> bool:
+    """Whether the file leaves the height and width of this reading open."""
+    constants = {tensor.name for tensor in graph.initializer}
+    image = next(value for value in graph.input if value.name not in constants)
+    dims = _declared(GraphProto(input=[image]))[0]
+    return layout.name != "flat" and not any(dims[layout.name.index(axis)] for axis in "HW")
+
+
 def _declared(graph: GraphProto) -> tuple[list[int], np.dtype]:
     """The input's sizes, with 0 for an open one, and its type."""
     if len(graph.input) != 1:
