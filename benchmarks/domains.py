@@ -1,7 +1,8 @@
 """How often is a model's input range found, and how often is a true or false statement of it contradicted?
 
     python -m benchmarks.domains measure SPLIT MODEL...   read models that take 0..1, and put them in the table
-    python -m benchmarks.domains fit                      fit on the development split, and cross-validate
+    python -m benchmarks.domains fit                      fit on the development split
+    python -m benchmarks.domains validate                 the figures on held-out development models
     python -m benchmarks.domains report SPLIT             the figures of the stored fit
 
 Each model stands for five, one for each usual range, with the scaling folded into its first layer, so that the graph
@@ -17,6 +18,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,20 +29,22 @@ from torch import Tensor
 
 from univbd_onnx.files import reading
 from univbd_onnx.inputs import domain, plausibility
-from univbd_onnx.inputs.activations import observe
+from univbd_onnx.inputs.activations import Activations, observe
 from univbd_onnx.inputs.conventions import log_priors, usual
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.pictures import read_pictures
 from univbd_onnx.inputs.plausibility import Scorer
 from univbd_onnx.inputs.readings import NAMES, readings
+from univbd_onnx.inputs.weighing import Weighed, allow_for_plain_networks
 from univbd_onnx.model.classifier import Classifier, Domain
 from univbd_onnx.model.network import load
 
 TABLE = Path(__file__).with_name("domains.csv.gz")
-KEYS = ("split", "model", "channels", "side", "pictures", "true", "fed")
-UNITS, MEMBERS, DECAY, COPIES, FOLDS = 8, 4, 5e-4, 3, 4
-# Another architecture has layers of another size, so the fit sees each model with these shifted at random.
-JITTER = {"first_spread": 0.6, "later_spread": 0.5, "growth": 0.5, "logit_spread": 0.4, "unevenness": 0.15}
+KEYS = ("split", "model", "channels", "side", "widths", "pictures", "true", "fed", "answers")
+UNITS, MEMBERS, DECAY, COPIES, FOLDS = 8, 4, 5e-4, 4, 4
+# Another architecture has other readings, so the fit sees each model with them shifted at random by about this much.
+JITTER = dict.fromkeys(NAMES, 0.25) | {"first_spread": 1, "later_spread": 0.9, "growth": 1, "logit_spread": 0.5}
+JITTER |= {"unevenness": 0.4, "layers": 0.6, "classes": 0.6}
 
 
 def expecting(model: onnx.ModelProto, domain: Domain) -> onnx.ModelProto:
@@ -70,12 +74,16 @@ def measure(split: str, path: Path) -> Iterator[list[str]]:
     trials = plausibility.trial_pictures(shape)
     if (folder := path.parent / "clean").is_dir():
         trials["pictures"] = read_pictures(Folder.at(folder), shape, plausibility.TRIAL_PICTURES).pixels
-    read = cache(lambda kind, domain: readings(observe(Classifier(network, domain), trials[kind])))
-    for kind in trials:
-        for true in usual(shape[0]):
-            for fed in usual(shape[0]):
-                values = read(kind, felt(true.domain, fed.domain))
-                yield [split, name, *map(str, shape[:2]), kind, true.name, fed.name, *(f"{v:.2f}" for v in values)]
+    seen = cache(lambda kind, domain: observe(Classifier(network, domain), trials[kind]))
+    for kind, true, fed in product(trials, usual(shape[0]), usual(shape[0])):
+        yield table_row(
+            (split, name, *shape[:2]), (kind, true.name, fed.name), seen(kind, felt(true.domain, fed.domain))
+        )
+
+
+def table_row(model: tuple[object, ...], case: tuple[str, ...], seen: Activations) -> list[str]:
+    widths, answers = (" ".join(map(str, each)) for each in ([m.shape[1] for m in seen.means], seen.logits.argmax(1)))
+    return [*map(str, model), widths, *case, answers, *(f"{value:.2f}" for value in readings(seen))]
 
 
 def read_table() -> list[list[str]]:
@@ -96,7 +104,9 @@ class Model:
 
     channels: int
     side: int
+    widths: str  # of its first layers, which tells one backbone from another
     readings: dict[str, Tensor]
+    answers: dict[str, Tensor]  # (true range, fed range, pictures)
 
     @property
     def group(self) -> str:
@@ -108,14 +118,17 @@ class Model:
 
 
 def models_of(split: str) -> list[Model]:
-    found: dict[tuple[str, ...], dict[str, list[list[float]]]] = {}
+    found: dict[tuple[str, ...], dict[str, list[list[str]]]] = {}
     for row in read_table():
         if row[0] == split:
-            found.setdefault(tuple(row[1:4]), {}).setdefault(row[4], []).append(list(map(float, row[len(KEYS) :])))
-    return [
-        Model(int(channels), int(side), {kind: torch.tensor(rows).reshape(5, 5, -1) for kind, rows in kinds.items()})
-        for (_, channels, side), kinds in sorted(found.items())
-    ]
+            found.setdefault(tuple(row[1:5]), {}).setdefault(row[5], []).append(row[len(KEYS) - 1 :])
+    models = []
+    for (_, channels, side, widths), kinds in sorted(found.items()):
+        values = {kind: torch.tensor([list(map(float, row[1:])) for row in rows]) for kind, rows in kinds.items()}
+        answers = {kind: torch.tensor([list(map(int, row[0].split())) for row in rows]) for kind, rows in kinds.items()}
+        square = ({kind: each.reshape(5, 5, -1) for kind, each in part.items()} for part in (values, answers))
+        models.append(Model(int(channels), int(side), widths, *square))
+    return models
 
 
 def fit(models: list[Model]) -> Scorer:
@@ -126,7 +139,7 @@ def fit(models: list[Model]) -> Scorer:
 
 
 def _fit_one(models: list[Model], generator: torch.Generator) -> list[Tensor]:
-    jitter = torch.tensor([JITTER.get(name, 0.05) for name in NAMES])
+    jitter = torch.tensor([JITTER[name] for name in NAMES])
     cases: dict[tuple[bool, tuple[str, ...]], list[Tensor]] = {}
     for model in models:
         for kinds in filter(None, [tuple(model.synthetic), ("pictures",) * ("pictures" in model.readings)]):
@@ -150,33 +163,49 @@ def _fit_one(models: list[Model], generator: torch.Generator) -> list[Tensor]:
     return weights
 
 
+def outcomes(model: Model, scorer: Scorer, kinds: list[str]) -> Iterator[tuple[str, float]]:
+    """What the scan's own rules make of the five rewrites of a model, with no statement and with each possible one."""
+    candidates = usual(model.channels)
+    nats = scorer({kind: model.readings[kind] for kind in kinds}, model.channels == 1)
+    for row, true in enumerate(candidates):
+        weighed = []
+        for column, fed in enumerate(candidates):
+            read = {kind: model.readings[kind][row, column] for kind in kinds}
+            answers = torch.cat([model.answers[kind][row, column] for kind in kinds])
+            weighed.append(Weighed(fed, float(nats[row, column]), read, answers))
+        weighed = allow_for_plain_networks(weighed)
+        listed = domain.infer(weighed, log_priors(model.channels).tolist(), 2, None).candidates
+        yield from (("first", listed[0] == true), ("listed", true in listed), ("one scan", len(listed) == 1))
+        for claimed in weighed:
+            kind = "true" if claimed.candidate == true else "near" if claimed.candidate.is_near(true) else "far"
+            evidence = domain.evidence_against(claimed, weighed[candidates.index(listed[0])], weighed, 2)
+            yield f"{kind} refused", evidence is not None
+
+
 def figures(scored: list[tuple[Model, Scorer]]) -> dict[tuple[str, str], dict[str, float]]:
     """The shares for each group of models, from the model alone and with unlabelled pictures."""
-    cases: dict[tuple[str, str], list[Tensor]] = {}
+    cases: dict[tuple[str, str], dict[str, list[float]]] = {}
     for model, scorer in scored:
         modes = {"alone": model.synthetic} | ({"pictures": model.readings} if "pictures" in model.readings else {})
-        for mode, read in modes.items():
-            nats = scorer(read, model.channels == 1)
-            scores = nats + torch.from_numpy(log_priors(model.channels))
-            listed = scores >= scores.amax(1, keepdim=True) - domain.PLAUSIBLE_WITHIN
-            contradicted = nats < nats.amax(1, keepdim=True) - domain.CONTRADICTED_BY
-            spans = torch.tensor([each.domain.upper[0] - each.domain.lower[0] for each in usual(model.channels)])
-            far = (spans[:, None] / spans).log().abs() > 3
-            near = ~far & ~torch.eye(5, dtype=torch.bool)
-            shares = [scores.argmax(1) == torch.arange(5), listed.diagonal(), listed.sum(1) == 1, listed.sum(1)]
-            shares += [contradicted.diagonal(), contradicted[far], contradicted[near]]
-            for group in (model.group, "all"):
-                cases.setdefault((mode, group), []).append(torch.stack([each.float().mean() for each in shares]))
-    names = ("first", "listed", "one scan", "scans", "true refused", "far refused", "near refused")
+        for mode, kinds in modes.items():
+            for (name, value), group in product(outcomes(model, scorer, list(kinds)), (model.group, "all")):
+                cases.setdefault((mode, group), {}).setdefault(name, []).append(value)
     return {
-        key: {"models": len(rows)} | dict(zip(names, torch.stack(rows).mean(0).tolist(), strict=True))
-        for key, rows in sorted(cases.items())
+        key: {"cases": len(found["first"])} | {name: float(np.mean(found[name])) for name in sorted(found)}
+        for key, found in sorted(cases.items())
     }
 
 
 def cross_validated(models: list[Model]) -> list[tuple[Model, Scorer]]:
     scorers = [fit([model for n, model in enumerate(models) if n % FOLDS != fold]) for fold in range(FOLDS)]
     return [(model, scorers[n % FOLDS]) for n, model in enumerate(models)]
+
+
+def backbone_left_out(models: list[Model]) -> list[tuple[Model, Scorer]]:
+    """The fine-tuned models, each with a fit that saw none of its backbone."""
+    backbones = sorted({model.widths for model in models if model.group == "fine-tuned"})
+    scorers = {widths: fit([model for model in models if model.widths != widths]) for widths in backbones}
+    return [(model, scorers[model.widths]) for model in models if model.group == "fine-tuned"]
 
 
 def show(scored: list[tuple[Model, Scorer]]) -> None:
@@ -186,17 +215,20 @@ def show(scored: list[tuple[Model, Scorer]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("command", choices=("measure", "fit", "report"))
+    parser.add_argument("command", choices=("measure", "fit", "validate", "report"))
     parser.add_argument("split", nargs="?", default="development")
     parser.add_argument("models", nargs="*", type=Path)
     args = parser.parse_args()
     if args.command == "measure":
         store([row for path in args.models for row in measure(args.split, path)])
     elif args.command == "fit":
-        scorer = fit(models := models_of("development"))
+        scorer = fit(models_of("development"))
         parts = {name: part.double().numpy().round(4).tolist() for name, part in vars(scorer).items()}
         plausibility.FIT.write_text(json.dumps({"readings": NAMES} | parts) + "\n", encoding="utf-8")
-        show(cross_validated(models))
+    elif args.command == "validate":
+        for held_out in (cross_validated, backbone_left_out):
+            print(held_out.__name__.replace("_", " "))
+            show(held_out(models_of("development")))
     else:
         show([(model, plausibility.fitted()) for model in models_of(args.split)])
 

@@ -106,12 +106,13 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
         classifier, rival = Classifier(network, feed.choice.candidates[0].domain), None
         if folder:
             rival = sizes.better_size(classifier, lambda side: convert(size=(side, side)).to(device), folder, names)
+        labelled = feed.pictures and feed.pictures.labellings(network.classes, names)
         if rival:
             draft.rule_out_pass(sizes.objection(network, size_source, rival.evidence))
             if not shape:
                 on_cpu, network = convert(shape=rival.network.layout.shape), rival.network
                 feed = _feed(network, options, stated, folder, names)
-        elif not shape and feed.choice.source != "images" and sizes.shrinks_to_a_point(network):
+        elif not (shape or labelled) and sizes.shrinks_to_a_point(network):
             draft.rule_out_pass(sizes.objection(network, size_source, "the model's layers shrink it to a single pixel"))
 
     choice, layout = feed.choice, network.layout

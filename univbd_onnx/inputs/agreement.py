@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _CLEAR_SHARE, _CLEAR_DEVIATIONS = 0.15, 3
+_AGREEING = 0.6
 
 
 def correct(answers: Tensor, labellings: list[Tensor]) -> Tensor:
@@ -24,6 +25,11 @@ def clearly_better(right: Tensor, rival: Tensor) -> bool:
     """Whether the first answers (N,) beat the rival's on the same pictures, by a wide and significant lead."""
     gained, lost = int((right & ~rival).sum()), int((rival & ~right).sum())
     return gained - lost >= max(_CLEAR_SHARE * len(right), _CLEAR_DEVIATIONS * math.sqrt(gained + lost), 1)
+
+
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Whether two sets of answers (N,) vary, and in much the same way."""
+    return kappa(first, second) > _AGREEING
 
 
 def kappa(first: Tensor, second: Tensor) -> float:

@@ -17,6 +17,11 @@ class Candidate:
     name: str
     flags: str
 
+    def is_near(self, other: "Candidate") -> bool:
+        """Whether the two are of one order of size, as 0..1 and -1..1 are, and 0..1 and 0..255 are not."""
+        first, second = (each.domain.upper[0] - each.domain.lower[0] for each in (self, other))
+        return 1 / 20 < first / second < 20
+
     def in_bgr(self) -> "Candidate":
         """The same scaling, with the channels in BGR order."""
         if self.domain.bgr or len(self.domain.lower) != 3:

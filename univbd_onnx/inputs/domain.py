@@ -8,11 +8,11 @@ from torch import Tensor
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import Reason
-from univbd_onnx.inputs.agreement import beats_chance, clearly_better
+from univbd_onnx.inputs.agreement import agree, beats_chance, clearly_better
 from univbd_onnx.inputs.conventions import Candidate, described, log_priors, ranged, standardised, usual
 from univbd_onnx.inputs.pictures import Pictures
 from univbd_onnx.inputs.preprocessing import arriving
-from univbd_onnx.inputs.readings import logit_readings
+from univbd_onnx.inputs.readings import logit_readings, naturalness
 from univbd_onnx.inputs.stated import Statement
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.inputs.weighing import Weighed, weigh
@@ -21,12 +21,12 @@ from univbd_onnx.model.inference import predict
 from univbd_onnx.model.network import Network
 
 # These are nats. docs/input.md gives the rates that follow from them.
-PLAUSIBLE_WITHIN = 2.5
-CONTRADICTED_BY = 8.0
+_PLAUSIBLE_WITHIN = 2.5
+_CONTRADICTED_BY, _OVERWHELMING = 8.0, 18.0
 _NATS_PER_RIGHT_LABEL = 0.5
 _OTHER_ORDER_NATS = -3.0
 _GRAPH_DECIDES = 5.0
-_OFFSET_WEIGHT, _SPREAD_WEIGHT, _USUAL_LOG_SPREAD = 4.3, 0.9, 0.5
+_AS_ACCURATE = 0.95  # a share of the best domain's right answers
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ def choose_domain(
         return claim
     weighed = {each.candidate.domain: each for each in weigh(network, [*tried.values()], pictures, names)}
     rivals = [weighed[each.domain] for each in ordered]
-    inferred = _infer(rivals, [*ordered.values()], network.classes, pictures)
+    inferred = infer(rivals, [*ordered.values()], network.classes, pictures)
     if claim is None:
         return inferred
     claimed, best = (weighed[choice.candidates[0].domain] for choice in (claim, inferred))
     if claim.source != "flags" and best.graph > claimed.graph and _graph_applies(network, best, claimed):
         return inferred
-    if not (evidence := _against(claimed, best, network.classes)):
+    if not (evidence := evidence_against(claimed, best, rivals, network.classes)):
         return claim
     message = f"The input range {claimed.candidate.name} is {claim.why}, but {evidence}."
     hint = f"Check how the model was trained, and give its range, such as {best.candidate.flags}."
@@ -105,10 +105,11 @@ def _from_statements(stated: list[Statement], channels: int) -> Choice | None:
     return None
 
 
-def _infer(weighed: list[Weighed], priors: list[float], classes: int, pictures: Pictures | None) -> Choice:
+def infer(weighed: list[Weighed], priors: list[float], classes: int, pictures: Pictures | None) -> Choice:
+    """The domains that the evidence leaves plausible, given the logarithm of each one's prior share."""
     labelled = any(beats_chance(each.right, classes) for each in weighed)
     scores = np.add(priors, [each.nats + _NATS_PER_RIGHT_LABEL * labelled * int(each.right.sum()) for each in weighed])
-    listed = [weighed[n] for n in np.argsort(-scores, kind="stable") if scores[n] >= scores.max() - PLAUSIBLE_WITHIN]
+    listed = [weighed[n] for n in np.argsort(-scores, kind="stable") if scores[n] >= scores.max() - _PLAUSIBLE_WITHIN]
     chosen, best = [each.candidate for each in listed], listed[0]
     if labelled:
         why = f"the model gets {int(best.right.sum())} of {len(best.right)} of your pictures right in it"
@@ -127,28 +128,34 @@ def _graph_applies(network: Network, fed: Weighed, claimed: Weighed) -> bool:
     return shades is not None and np.allclose([shades.min(), shades.max()], ends, atol=0.1 * (ends[1] - ends[0]))
 
 
-def _against(claimed: Weighed, best: Weighed, classes: int) -> str | None:
-    """The evidence that clearly prefers the best domain to the claimed one, in words. Labels have the last word."""
-    name, right, rival = best.candidate.name, int(claimed.right.sum()), int(best.right.sum())
+def evidence_against(claimed: Weighed, best: Weighed, rivals: list[Weighed], classes: int) -> str | None:
+    """What clearly prefers the best domain to the claimed one, in words. Labels have the last word."""
+    name, right, most = best.candidate.name, int(claimed.right.sum()), int(best.right.sum())
     if beats_chance(best.right, classes) and clearly_better(best.right, claimed.right):
-        return f"the model gets {right} of {len(best.right)} labelled pictures right in it, and {rival} in {name}"
-    if beats_chance(claimed.right, classes) and right >= 0.95 * rival:
+        return f"the model gets {right} of {len(best.right)} labelled pictures right in it, and {most} in {name}"
+    if beats_chance(claimed.right, classes) and right >= _AS_ACCURATE * most:
         return None
-    if best.nats - claimed.nats <= CONTRADICTED_BY:
+    if best.nats - claimed.nats <= _CONTRADICTED_BY:
         return None
     if best.graph - claimed.graph > _GRAPH_DECIDES:
         return f"the graph scales its own input in a way that suits {name}"
-    return f"the model's activations are far out of scale in it, and ordinary in {name}"
+    # A network without normalisation layers may work at any scale, so unusual activations alone prove nothing.
+    # A shallow one shows too little to tell near domains apart.
+    near = [each for each in (claimed, *rivals) if best.shallow and each.candidate.is_near(best.candidate)]
+    if any(each is claimed for each in near):
+        return None
+    credible = near + [each for each in rivals if best.nats - each.nats <= _CONTRADICTED_BY]
+    at_ease = claimed.naturalness >= best.naturalness and best.nats - claimed.nats < _OVERWHELMING
+    if at_ease or any(agree(claimed.answers, each.answers) for each in credible):
+        return None
+    return f"the model's activations are abnormal in it, and ordinary in {name}"
 
 
 def stand_ins(classifier: Classifier, count: int) -> Tensor:
     """The synthetic pictures that the model answers most naturally: scenes or, if it is grey, perhaps handwriting."""
     if classifier.shape[0] != 1:
         return synthetic_pictures(count, classifier.shape, seed=0)
-
-    def naturalness(pictures: Tensor) -> float:
-        spread, offset = logit_readings(predict(classifier, pictures).float().nan_to_num(0, 0, 0).cpu().numpy())
-        return -_OFFSET_WEIGHT * offset - _SPREAD_WEIGHT * abs(spread - _USUAL_LOG_SPREAD)
-
     both = synthetic_pictures(2 * count, classifier.shape, seed=0)
-    return max(both[::2], both[1::2], key=naturalness)
+    return max(
+        both[::2], both[1::2], key=lambda kind: naturalness(*logit_readings(predict(classifier, kind).cpu().numpy()))
+    )

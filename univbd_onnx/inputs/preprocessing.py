@@ -37,7 +37,7 @@ def quantiser_mismatch(network: Network, domain: Domain) -> float:
     """How far black and white land from the ends that an input quantiser was calibrated on, as a share of its span.
 
     It is 0 without such a quantiser. Calibration fills all levels, half of them (PyTorch's `reduce_range`), or only
-    the positive ones (a symmetric quantiser on pixels that are never negative).
+    the positive ones (a symmetric int8 quantiser on pixels that are never negative).
     """
     step, constants = _entry(network), network.program.constants
     if step is None or step.node.op_type != "QuantizeLinear" or not constants.keys() >= set(step.inputs[1:]):
@@ -48,7 +48,7 @@ def quantiser_mismatch(network: Network, domain: Domain) -> float:
     if shades is None or scale.numel() != 1 or zero.dtype not in (torch.uint8, torch.int8):
         return 0.0
     least, most, zero_at = torch.iinfo(zero.dtype).min, torch.iinfo(zero.dtype).max, int(zero.max())
-    levels = [(least, most), (least // 2, most // 2)] + [(zero_at, most)] * (zero_at == (least + most + 1) // 2)
+    levels = [(least, most), (least // 2, most // 2)] + [(zero_at, most)] * (least < zero_at == 0)
     ends = (np.array(levels) - zero_at) * float(scale)
     gaps = np.abs(ends - [shades.min(), shades.max()]).sum(1) / (ends[:, 1] - ends[:, 0])
     return float(np.nan_to_num(gaps.min(), nan=1.0))

@@ -20,6 +20,7 @@ NAMES = (
     "classes",
 )
 _LIMIT = 7.0
+_OFFSET_WEIGHT, _SPREAD_WEIGHT, _USUAL_SPREAD = 4.3, 0.9, 0.5
 
 
 def readings(activations: Activations) -> np.ndarray:
@@ -45,9 +46,15 @@ def readings(activations: Activations) -> np.ndarray:
 
 def logit_readings(logits: np.ndarray) -> tuple[float, float]:
     """How much logits (N, K) vary over the pictures, and how far a fixed preference among the classes exceeds that."""
-    centred = logits.astype(float) - logits.mean(1, keepdims=True)
+    finite = np.nan_to_num(logits.astype(float), posinf=0, neginf=0)
+    centred = finite - finite.mean(1, keepdims=True)
     spread = centred.std(0, ddof=int(len(logits) > 1)).mean() + 1e-9
-    return _log(spread), _log(_rms(centred.mean(0)) / spread)
+    return _log(spread), _log((_rms(centred.mean(0)) + 1e-6) / spread)
+
+
+def naturalness(spread: float, offset: float) -> float:
+    """How much logits with these readings look like a model's answers in its own range, in about nats."""
+    return -_OFFSET_WEIGHT * offset - _SPREAD_WEIGHT * abs(spread - _USUAL_SPREAD)
 
 
 def _live_channels(means: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

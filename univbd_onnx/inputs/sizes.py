@@ -9,7 +9,7 @@ from torch import Tensor
 
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.results import Reason
-from univbd_onnx.inputs.agreement import beats_chance, clearly_better, correct, kappa
+from univbd_onnx.inputs.agreement import agree, beats_chance, clearly_better, correct, kappa
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.pictures import read_pictures
 from univbd_onnx.model.classifier import Classifier
@@ -20,7 +20,7 @@ _SIDES = (32, 64, 128, 224)
 _LEAST_RATIO = 1.4
 _PICTURES, _LEAST_PICTURES = 64, 16
 _GOOD_ACCURACY = 0.85
-_AGREE, _DISAGREE = 0.6, 0.35  # Cohen's kappa
+_DISAGREE = 0.35  # Cohen's kappa
 _LEAST_STRIDE = 32
 
 
@@ -68,7 +68,7 @@ def better_size(
         counts = f"{int(right.sum())} of {len(right)} labelled pictures right at it, and {int(best.sum())}"
         return Rival(network, f"the model gets {counts} at {_text(network)}") if clearly_better(best, right) else None
     for (smaller, first), (larger, second) in pairwise(tried):
-        if kappa(first, second) > _AGREE and max(kappa(present, first), kappa(present, second)) < _DISAGREE:
+        if agree(first, second) and max(kappa(present, first), kappa(present, second)) < _DISAGREE:
             sizes = f"{_text(smaller)} and {_text(larger)}"
             return Rival(smaller, f"the model's answers at it differ from those at {sizes}, which agree")
     return None
