@@ -373,7 +373,8 @@ def test_pictures_that_show_nothing_cannot_support_a_pass(tmp_path, kind):
         "copies": colourful(2)[0].repeat(20, 1, 1, 1),
         "one class": 0.98 * colourful(1)[0] + 0.02 * graphs.noise(40, 3, 32, 32),
     }[kind]
-    assert ending(SAMPLES / "clean.onnx", images=save(tmp_path, pixels)) == UNUSABLE
+    expected = ("inconclusive", "too_few_pictures") if kind == "one class" else UNUSABLE
+    assert ending(SAMPLES / "clean.onnx", images=save(tmp_path, pixels)) == expected
 
 
 def test_a_few_blank_or_repeated_pictures_are_left_out(tmp_path):

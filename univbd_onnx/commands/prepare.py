@@ -45,8 +45,9 @@ class Draft:
     def update(self, **fields: Any) -> None:
         """Set fields of the result. After an objection, a pass is recorded as inconclusive, for that reason."""
         self.result = result = replace(self.result, **fields)
-        lacks_pictures = result.reason and result.reason.code in ("too_few_classes", "too_few_pictures")
-        explains = self._objection and self._objection.code == "unusable_pictures" and lacks_pictures
+        # A model with few classes needs pictures, and the objection says why those that were given are of no use.
+        explains = self._objection and self._objection.code in usable.CODES
+        explains = explains and result.reason and result.reason.code == "too_few_classes"
         if self._objection and (result.verdict == Verdict.NOT_DETECTED or explains):
             self.result = replace(result, verdict=Verdict.INCONCLUSIVE, reason=self._objection)
 

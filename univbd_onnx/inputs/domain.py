@@ -63,6 +63,9 @@ def choose_domain(
     if claim and len(tried) == 1:
         return claim
     weighed = {each.candidate.domain: each for each in weigh(network, [*tried.values()], pictures, names)}
+    ordered = {each: prior for each, prior in ordered.items() if each.domain in weighed}
+    if claim and not ordered:
+        return claim
     rivals = [weighed[each.domain] for each in ordered]
     inferred = infer(rivals, [*ordered.values()], network.classes, pictures)
     if claim is None:

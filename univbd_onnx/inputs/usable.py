@@ -9,6 +9,7 @@ from univbd_onnx.inputs.pictures import Pictures
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import predict
 
+CODES = ("unusable_pictures", "too_few_pictures")
 _LEAST_CONTRAST, _BLACK = 2 / 255, 8 / 255
 _THUMBNAIL, _SAME_WITHIN = 32, 1 / 255
 _PART = 64
@@ -42,7 +43,7 @@ def check_answers(classifier: Classifier, pictures: Pictures, names: list[str] |
     hint = f"{_HINT} If they are such pictures, check --range, or --mean and --std, and --shape."
     if others < _LEAST_OTHERS:
         message = f"The model puts {len(answers) - others} of your {len(answers)} pictures in one class"
-        return Reason("unusable_pictures", f"{message}, {int(answers.mode().values)}.", hint)
+        return Reason("too_few_pictures", f"{message}, {int(answers.mode().values)}.", hint)
     if (labels := pictures.first(len(answers)).named_labels(names)) is not None:
         right = (answers == labels)[labels >= 0]
         if not beats_chance(right, classifier.classes) and right.float().mean() < 0.6:

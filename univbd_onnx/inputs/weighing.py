@@ -15,12 +15,13 @@ from univbd_onnx.inputs.plausibility import TRIAL_PICTURES, fitted, trial_pictur
 from univbd_onnx.inputs.preprocessing import quantiser_mismatch, suits_scaling
 from univbd_onnx.inputs.readings import NAMES, naturalness, readings
 from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.model.inference import is_out_of_memory
 from univbd_onnx.model.network import Network
 
 _SCALING_NATS = 40.0
 _SANE_LOG_SPREAD = (-4.5, 4.1)  # outside this, the weights hold a scaling that the graph does not show
 # Calibration on dull pictures can explain a moderate mismatch, but not one of the quantiser's whole span.
-_QUANTISER_MISMATCHES, _QUANTISER_NATS = (0.1, 0.35, 0.8, 0.95), (0, -10, -12, -40)
+_QUANTISER_MISMATCHES, _QUANTISER_NATS = (0.1, 0.35, 0.8, 0.95), (0, -18, -20, -40)
 _UNRESPONSIVE_NATS = -30.0
 _DEEP = 2.0  # the reading for eight layers
 _SLIGHT_BIAS = 0.35  # a share of a channel's deviation
@@ -67,7 +68,11 @@ def _log_spread(read: dict[str, Tensor]) -> float:
 def weigh(
     network: Network, candidates: list[Candidate], pictures: Pictures | None, names: list[str] | None
 ) -> list[Weighed]:
-    """Try the model in each domain."""
+    """Try the model in each domain. Any but the first is left out if it takes the graph past the end of a table."""
+    program = network.program
+    looks_up = any(step.node.op_type.startswith("Gather") and step.inputs[1] in program.live for step in program.steps)
+    if looks_up:  # a GPU does not recover from an index that is out of range
+        network = network.to(torch.device("cpu"))
     trials, labellings = trial_pictures(network.layout.shape), []
     if pictures:
         labellings = pictures.first(_LABELLED_PICTURES).labellings(network.classes, names)
@@ -76,8 +81,7 @@ def weigh(
     suited = [each for each in usual(network.layout.shape[0]) if suits_scaling(network, each.domain)]
     scales = len(suited) < len(usual(network.layout.shape[0]))
 
-    found = []
-    for candidate in candidates:
+    def weigh_one(candidate: Candidate) -> Weighed:
         classifier = Classifier(network, candidate.domain)
         seen = {kind: observe(classifier, pixels) for kind, pixels in trials.items()}
         answers = {kind: torch.from_numpy(each.logits.argmax(1)) for kind, each in seen.items()}
@@ -89,7 +93,15 @@ def weigh(
         mismatch = quantiser_mismatch(network, candidate.domain)
         graph = _SCALING_NATS * (suits and sane) + float(np.interp(mismatch, _QUANTISER_MISMATCHES, _QUANTISER_NATS))
         weighed = Weighed(candidate, response, read, torch.cat([*answers.values()]), graph)
-        found.append(replace(weighed, right=correct(answers["pictures"], labellings)) if labellings else weighed)
+        return replace(weighed, right=correct(answers["pictures"], labellings)) if labellings else weighed
+
+    found = []
+    for candidate in candidates:
+        try:
+            found.append(weigh_one(candidate))
+        except (IndexError, RuntimeError) as error:
+            if not looks_up or is_out_of_memory(error) or candidate is candidates[0]:
+                raise
     return allow_for_plain_networks(found)
 
 
