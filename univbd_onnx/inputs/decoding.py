@@ -29,7 +29,7 @@ def decode(path: Path, shape: Shape) -> tuple[np.ndarray, bool]:
         picture = ImageOps.exif_transpose(opened)
     if deep_colour:
         values = 256 * np.asarray(picture, np.float32)[..., :3] + _low_bytes(path)[..., :3]
-        values = values @ np.float32([[0.299], [0.587], [0.114]]) if channels == 1 else values
+        values = values @ np.array([[0.299], [0.587], [0.114]], np.float32) if channels == 1 else values
     elif picture.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(picture, np.float32)[..., None], posinf=0, neginf=0)
     else:

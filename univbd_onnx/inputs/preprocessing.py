@@ -42,7 +42,7 @@ def quantiser_mismatch(network: Network, domain: Domain) -> float:
     step, constants = _entry(network), network.program.constants
     if step is None or step.node.op_type != "QuantizeLinear" or not constants.keys() >= set(step.inputs[1:]):
         return 0.0
-    scale, zero = (*(constants[number] for number in step.inputs[1:]), None)[:2]
+    scale, zero = constants[step.inputs[1]], constants[step.inputs[2]] if len(step.inputs) > 2 else None
     zero = torch.zeros((), dtype=torch.uint8) if zero is None else zero
     shades = arriving(network, domain)
     if shades is None or scale.numel() != 1 or zero.dtype not in (torch.uint8, torch.int8):

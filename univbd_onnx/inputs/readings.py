@@ -41,7 +41,7 @@ def readings(activations: Activations) -> np.ndarray:
             len(layers) / 4,
             np.log(activations.logits.shape[1]).clip(max=4) - 2,
         ]
-    return np.clip(np.nan_to_num(values, nan=_LIMIT), -_LIMIT, _LIMIT)
+    return np.array(np.nan_to_num(values, nan=_LIMIT).clip(-_LIMIT, _LIMIT))
 
 
 def logit_readings(logits: np.ndarray) -> tuple[float, float]:
