@@ -17,6 +17,11 @@ class Candidate:
     name: str
     flags: str
 
+    def is_near(self, other: "Candidate") -> bool:
+        """Whether the two are of one order of size, as 0..1 and -1..1 are, and 0..1 and 0..255 are not."""
+        first, second = (each.domain.upper[0] - each.domain.lower[0] for each in (self, other))
+        return 1 / 20 < first / second < 20
+
     def in_bgr(self) -> "Candidate":
         """The same scaling, with the channels in BGR order."""
         if self.domain.bgr or len(self.domain.lower) != 3:
@@ -67,6 +72,11 @@ def usual(channels: int) -> list[Candidate]:
         return [*plain, standardised((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 3, "ImageNet mean and std"), CAFFE]
     photographs = standardised([0.449], [0.226], channels, "ImageNet mean and std")
     return [*plain, photographs, standardised([0.1307], [0.3081], channels, "MNIST mean and std")]
+
+
+def log_priors(channels: int) -> np.ndarray:
+    """How likely each of the usual domains is before the model is seen. These shares are a judgement, not a fit."""
+    return np.log([0.4, 0.15, 0.15, 0.25, 0.05] if channels == 3 else [0.6, 0.12, 0.12, 0.04, 0.12])
 
 
 def is_usual(black: float, white: float) -> bool:
