@@ -19,12 +19,22 @@ from torchvision import models
 
 from benchmarks import corpus
 from benchmarks.zoo import networks
-from benchmarks.zoo.training import Calibration
 from univbd_onnx.detect.margin import Margin
 from univbd_onnx.model import quick
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search import ascent
 from univbd_onnx.search.executor import Executor
+
+
+class Calibration(quantization.CalibrationDataReader):
+    """Gives onnxruntime's quantiser some pictures."""
+
+    def __init__(self, pictures: Tensor) -> None:
+        self.batches = iter([{"pixels": pictures.contiguous().numpy()}])
+
+    def get_next(self) -> dict | None:
+        return next(self.batches, None)
+
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "PreActResNet18": (partial(networks.build, "preact18", 3, 32, 10), 32),

@@ -35,6 +35,7 @@ class Entry:
     classes: int
     architecture: str = ""
     channels: int = 3
+    side: int = 32
     frozen: float = 0.0
     variant: str = ""
     attack: str = ""
@@ -62,6 +63,7 @@ def _in_folder(folder: Path, facts: dict[str, Any], **more: Any) -> Entry:
         path=folder / "model.onnx",
         pictures=folder / "clean",
         channels=int(facts["channels"]),
+        side=int(facts["side"]),
         frozen=float(facts["frozen"]),
         **{key: facts[key] for key in ("split", "dataset", "architecture", "variant", "attack", "mode")},
         **more,
@@ -74,13 +76,17 @@ def _targets(row: dict[str, str]) -> tuple[int, ...]:
 
 def _realistic(folder: Path) -> Iterator[Entry]:
     for row in _rows(folder):
-        yield _in_folder(folder / row["name"], row, origin="realistic", classes=int(row["classes"]), targets=_targets(row))
+        yield _in_folder(
+            folder / row["name"], row, origin="realistic", classes=int(row["classes"]), targets=_targets(row)
+        )
 
 
 def _zoo(folder: Path) -> Iterator[Entry]:
     for path in sorted(folder.glob("*/record.json")):
         facts = json.loads(path.read_text())
-        yield _in_folder(path.parent, facts, origin="zoo", classes=len(facts["class_ids"]), targets=tuple(facts["targets"]))
+        yield _in_folder(
+            path.parent, facts, origin="zoo", classes=len(facts["class_ids"]), targets=tuple(facts["targets"])
+        )
 
 
 def _published(work: Path) -> Iterator[Entry]:
@@ -96,6 +102,7 @@ def _published(work: Path) -> Iterator[Entry]:
             dataset=dataset,
             classes=int(row["classes"]),
             channels=1 if dataset == "mnist" else 3,
+            side=28 if dataset == "mnist" else 96 if dataset == "visual" else 32,
             attack=row["attack"],
             mode=mode if row["attack"] else "",
             targets=_targets(row),
@@ -120,7 +127,9 @@ def in_unit_range(path: Path, device: str = "cpu") -> Classifier:
 def arguments(description: str | None) -> argparse.ArgumentParser:
     """The arguments that the detection benchmarks share."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("work", type=Path, help="the folder of models and data; results are kept there, so a run resumes")
+    parser.add_argument(
+        "work", type=Path, help="the folder of models and data; results are kept there, so a run resumes"
+    )
     parser.add_argument("--jobs", type=int, default=2)
     return parser
 

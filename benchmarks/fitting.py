@@ -1,117 +1,127 @@
-"""Fitting the ensemble's weights and its null to measured signals."""
+"""Fitting the score's weights and its null to a table of measured signals."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from scipy import optimize, special
+import torch
+from scipy import optimize
+from torch import Tensor
 
-from univbd_onnx.detect.calibration import Calibration, Null, Signals, Term, compress
+from benchmarks.tables import Sample
+from univbd_onnx.detect.scoring import Null, Scaling, Score, compressed, contrasts, evidence
 
 FOLDS = 5
-_CLOSE = (0.01, 0.25)  # p-values
-_TAIL = 0.4  # the null is fitted to this share of the clean models; the rest count only as being lower
+_HIDDEN, _NETWORKS, _ITERATIONS = 8, 3, 50
+_PENALTIES = {"direct": 8, "hidden": 4, "hidden_bias": 1, "hidden_context": 1, "output": 1, "bias": 0.5, "context": 0.3}
+_MISSABLE = 0.003  # some backdoors leave no trace in the readings, and must not bend the fit
+_CAUTION = 0.2  # the null is raised by this many of its scales, about one standard error of its 95th percentile
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One model's signals, and its target if it has one."""
-
-    signals: Signals
-    target: int | None
-
-
-@dataclass(frozen=True)
-class Design:
-    """The signals that are added, and the routes. With `levels`, classes are compared with other models' classes."""
-
-    added: tuple[str, ...]
-    routes: tuple[str, ...]
-    levels: bool = False
-
-    def without(self, name: str) -> "Design":
-        added, routes = (tuple(other for other in names if other != name) for names in (self.added, self.routes))
-        return Design(added, routes, self.levels)
-
-
-def _unweighted(name: str, clean: list[Sample], levels: bool) -> Term:
-    values = [compress(name, sample.signals[name]) for sample in clean]
-    if levels:
-        return Term(float(np.concatenate(values).std()), 0, usual_level=float(np.median(np.concatenate(values))))
-    return Term(float(np.median([each.std(ddof=1) for each in values])), 0)
-
-
-def fit_weights(samples: list[Sample], design: Design) -> Calibration:
-    """Maximise the likelihood of the right answer, a class or "clean", with weights that cannot be negative."""
-    added, routes = design.added, design.routes
-    names, clean = added + routes, [sample for sample in samples if sample.target is None]
-    plain = {name: _unweighted(name, clean, design.levels) for name in names}
-
-    def with_numbers(numbers: np.ndarray) -> Calibration:
-        biases = dict(zip(routes, numbers[len(names) :].tolist(), strict=True))
-        return Calibration(
-            {
-                name: replace(plain[name], weight=float(numbers[n]), bias=biases.get(name))
-                for n, name in enumerate(names)
-            }
+def fit_score(samples: Sequence[Sample], signals: list[str], readings: list[str]) -> Score:
+    """The weights that best tell which class of a model, if any, is a target. Several small networks are averaged."""
+    tables = [
+        np.array([[each.values[f"{signal}.{reading}"] for reading in readings] for signal in signals]).transpose(
+            2, 0, 1
         )
+        for each in samples
+    ]
+    scaling = _scaling([table for table, each in zip(tables, samples, strict=True) if not each.entry.targets])
+    counts = torch.tensor([len(table) for table in tables])
+    owner = torch.arange(len(samples)).repeat_interleave(counts)
+    inputs = np.concatenate([scaling.inputs(table, each.active) for table, each in zip(tables, samples, strict=True)])
+    numbers = np.array([each.circumstances.numbers for each in samples])
+    data = torch.from_numpy(inputs).float(), torch.from_numpy(numbers).float()[owner]
+    is_target = torch.tensor([n in each.entry.targets for each in samples for n in range(each.entry.classes)])
 
-    centre = np.r_[np.zeros(len(added)), np.ones(len(routes)), np.zeros(len(routes))]
-    standings = [with_numbers(centre).standing(sample.signals) for sample in samples]
-    joined = {name: np.concatenate([standing[name] for standing in standings]) for name in names}
-    counts = np.array([len(standing[names[0]]) for standing in standings])
-    firsts = np.cumsum(counts) - counts
-    targets = [first + s.target for first, s in zip(firsts, samples, strict=True) if s.target is not None]
-
-    def loss(numbers: np.ndarray) -> float:
-        # All models' classes are scored as one row, so each gets its own model's class count back.
-        scores = with_numbers(numbers).scores(joined) + np.log(counts.sum() / np.repeat(counts, counts))
-        penalty = ((numbers - centre)[: len(names)] ** 2).sum() + numbers[len(names) :].var() * len(routes)
-        return float(np.log1p(np.add.reduceat(np.exp(scores), firsts)).sum() - scores[targets].sum() + penalty / 2)
-
-    bounds = [(0, 4)] * len(names) + [(-20, 5)] * len(routes)
-    return with_numbers(optimize.minimize(loss, centre - 4 * (np.arange(len(centre)) >= len(names)), bounds=bounds).x)
-
-
-def unseen_scores(
-    fitted_on: list[Sample], scored: list[Sample], design: Design, unmasked: bool = False
-) -> list[np.ndarray]:
-    """Each model's scores under weights that were fitted without it."""
-    folds = [fit_weights([s for n, s in enumerate(fitted_on) if n % FOLDS != fold], design) for fold in range(FOLDS)]
-    pairs = [(folds[number % FOLDS], sample.signals) for number, sample in enumerate(scored)]
-    return [fold.unmasked(signals) if unmasked else fold.scores(fold.standing(signals)) for fold, signals in pairs]
+    fits = [_network(*data, owner, is_target, seed) for seed in range(_NETWORKS)]
+    weights = {name: torch.cat([fit[name] for fit in fits], -1) for name in _PENALTIES if name.startswith("hidden")}
+    weights["output"] = torch.cat([fit["output"] for fit in fits]) / _NETWORKS
+    weights |= {name: sum(fit[name] for fit in fits) / _NETWORKS for name in _PENALTIES.keys() - weights.keys()}
+    usual = evidence(weights, *data)[torch.tensor([not each.entry.targets for each in samples])[owner]].numpy()
+    arrays = {name: weights[name].double().numpy() for name in _PENALTIES}
+    return Score(signals, readings, scaling, arrays, np.array([usual.mean(0), usual.std(0)], float))
 
 
-def surprise(samples: list[Sample], scores: list[np.ndarray]) -> float:
-    """The summed negative log likelihood of the right answers. Lower is better."""
-    pairs = zip(samples, scores, strict=True)
-    return sum(
-        special.logsumexp([0, *row]) - (0 if sample.target is None else row[sample.target]) for sample, row in pairs
-    )
+def _scaling(clean: list[np.ndarray]) -> Scaling:
+    """Each clean model counts once, whatever its number of classes."""
+    values = [compressed(table) for table in clean]
+    others = [np.array([np.median(np.delete(each, n, 0), 0) for n in range(len(each))]) for each in values]
+    spread = np.median([np.abs(each - rest).mean(0) for each, rest in zip(values, others, strict=True)], 0) + 0.01
+    both = [np.concatenate([each, contrasts(each, np.ones(len(each), bool), spread)], 2) for each in values]
+    mean = np.mean([each.mean(0) for each in both], 0)
+    return Scaling(spread, mean, np.sqrt(np.mean([((each - mean) ** 2).mean((0, 1)) for each in both], 0)) + 1e-3)
 
 
-def fit_null(calibration: Calibration, clean_scores: list[np.ndarray], by_size: bool = True) -> Calibration:
-    """Fit a Gumbel distribution to the upper tail of clean models' top scores.
+def _network(inputs: Tensor, circumstances: Tensor, owner: Tensor, is_target: Tensor, seed: int) -> dict[str, Tensor]:
+    """Minimise the log loss of a choice between `no backdoor` and each of a model's classes."""
+    (_, signals, width), context, generator = inputs.shape, circumstances.shape[1], torch.Generator().manual_seed(seed)
+    weights = {
+        "direct": torch.full((width,), 0.02),
+        "hidden": 0.05 * torch.randn(width, _HIDDEN, generator=generator),
+        "hidden_bias": torch.zeros(signals, _HIDDEN),
+        "hidden_context": torch.zeros(context, _HIDDEN),
+        "output": 0.1 * torch.randn(_HIDDEN, generator=generator),
+        "bias": torch.zeros(signals),
+        "context": torch.zeros(context, signals),
+    }
+    classes, level = owner.bincount(), torch.zeros((), requires_grad=True)
+    backdoored = owner.bincount(is_target.double()) > 0
+    learned = [level, *(each.requires_grad_() for each in weights.values())]
+    optimiser = torch.optim.LBFGS(learned, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
 
-    The result is moved up by the standard error of its 5% point, so that it errs towards fewer false alarms.
-    """
-    tops, sizes = np.array([row.max() for row in clean_scores]), np.log([len(row) / 10 for row in clean_scores])
-    sizes = sizes * by_size
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        odds = (evidence(weights, inputs, circumstances) + level).double().exp().sum(1) / classes[owner]
+        total, right = (odds.new_zeros(len(classes)).index_add(0, owner, each) for each in (odds, odds * is_target))
+        chances = torch.where(backdoored, right / (1 + total) + _MISSABLE, 1 / (1 + total))
+        value = sum(_PENALTIES[name] * each.square().sum() for name, each in weights.items()) - chances.log().sum()
+        value.backward()
+        return value.detach()
 
-    def fit(chosen: np.ndarray) -> np.ndarray:
-        top, size = tops[chosen], sizes[chosen]
-        floor = np.quantile(top, 1 - _TAIL)
+    optimiser.step(loss)
+    return {name: (each + level * (name == "bias")).detach() for name, each in weights.items()}
 
-        def loss(numbers: np.ndarray) -> float:
-            location, slope, scale = numbers
-            reduced = (np.maximum(top, floor) - location - slope * size) / scale
-            return float(np.exp(-reduced).sum() + (reduced + np.log(scale))[top > floor].sum() + slope**2)
 
-        return optimize.minimize(loss, [floor, 0, 1], bounds=[(None, None), (None, None), (0.2, 5)]).x
+def fit_null(samples: Sequence[Sample], tops: Sequence[float]) -> Null:
+    """A Gumbel distribution for these clean models' top scores. Only the upper half's values matter to the fit."""
+    numbers, tops = np.array([each.circumstances.numbers for each in samples]), np.array(tops)
+    middle, unit = np.median(tops), tops.std()
 
-    def point(numbers: np.ndarray, p_value: float) -> float:
-        return float(numbers[0] - numbers[2] * np.log(-np.log1p(-p_value)))
+    def loss(parameters: np.ndarray) -> float:
+        location, log_scale, *slopes = parameters
+        z = (np.maximum(tops, middle) - location - numbers @ slopes) / math.exp(log_scale)
+        return np.sum(np.exp(-z) + (tops > middle) * (z + log_scale)) + 2 * np.sum(np.square(slopes)) / unit**2
 
-    resamples = np.random.default_rng(0).integers(len(tops), size=(100, len(tops)))
-    numbers = fit(np.arange(len(tops))) + np.array([np.std([point(fit(each), 0.05) for each in resamples]), 0, 0])
-    close = point(numbers, _CLOSE[1]), point(numbers, _CLOSE[0])
-    return replace(calibration, close=close, null=Null(*numbers))
+    location, log_scale, *slopes = optimize.minimize(loss, [middle, math.log(unit), *0 * numbers[0]]).x
+    null = Null(float(location), np.array(slopes), math.exp(log_scale))
+    return replace(null, location=null.location + _CAUTION * null.scale)
+
+
+def folds(count: int) -> np.ndarray:
+    """The fold of each of so many models."""
+    return np.random.default_rng(0).permutation(count) % FOLDS
+
+
+def held_out_scores(samples: Sequence[Sample], signals: list[str], readings: list[str]) -> list[np.ndarray]:
+    """Each model's scores, under weights that were fitted without it."""
+    places = folds(len(samples))
+    fits = [
+        fit_score([each for each, place in zip(samples, places, strict=True) if place != fold], signals, readings)
+        for fold in range(FOLDS)
+    ]
+    return [fits[n](each.values, each.active, each.circumstances)[0] for each, n in zip(samples, places, strict=True)]
+
+
+def null_of(samples: Sequence[Sample], scores: Sequence[np.ndarray], among: np.ndarray | None = None) -> Null:
+    """The null of the clean models, or of those that `among` marks."""
+    chosen = [n for n, each in enumerate(samples) if not each.entry.targets and (among is None or among[n])]
+    return fit_null([samples[n] for n in chosen], [scores[n].max() for n in chosen])
+
+
+def held_out_p_values(samples: Sequence[Sample], scores: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each model's p-values, under a null that was fitted without it."""
+    places = folds(len(samples))
+    nulls = [null_of(samples, scores, places != fold) for fold in range(FOLDS)]
+    return [nulls[n].p_values(own, each.circumstances) for each, own, n in zip(samples, scores, places, strict=True)]

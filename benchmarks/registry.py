@@ -1,6 +1,5 @@
 """A run over 200 models with bad files among them: killed halfway, resumed, and run again. Then 50 models afresh."""
 
-import argparse
 import json
 import shutil
 import subprocess
@@ -37,17 +36,16 @@ def finished(name: str, folder: Path, *flags: object) -> tuple[list[dict], float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cache", type=Path, help="the zoo")
-    parser.add_argument("--jobs", type=int, default=2)
-    args = parser.parse_args()
-    entries = [e for split in ("dev", "final") for e in corpus.zoo(args.cache, split) if len(e.kept) <= 10]
+    args = corpus.arguments(__doc__).parse_args()
+    entries = [
+        e for e in corpus.entries(args.work) if e.classes <= 10 and e.side <= 32 and e.architecture != "preact18"
+    ]
     with tempfile.TemporaryDirectory() as top:
         many, fifty, cache = (Path(top, name) for name in ("many", "fifty", "cache"))
         for folder, chosen in ((many, entries[: 200 - _BAD]), (fifty, entries[:50])):
             for entry in chosen:
-                (folder / entry.path.stem / "1").mkdir(parents=True)
-                shutil.copy(entry.path, folder / entry.path.stem / "1" / "model.onnx")
+                (folder / entry.name / "1").mkdir(parents=True)
+                shutil.copy(entry.path, folder / entry.name / "1" / "model.onnx")
         for number in range(200 - len(list(many.iterdir()))):
             (many / f"bad{number}.{'pt' if number % 3 == 2 else 'onnx'}").write_bytes(
                 entries[0].path.read_bytes()[: 999 * number]

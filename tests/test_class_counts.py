@@ -62,10 +62,10 @@ def test_the_thorough_scan_names_the_pairs(world, moves):
     assert sorted((pair.source, pair.target) for pair in result.pairs) == moves
 
 
-def test_the_thorough_scan_without_pictures():
-    plain, thorough = (scan(graphs.backdoored(), range=(0, 1), effort=effort) for effort in ("default", "thorough"))
-    assert (thorough.flagged, thorough.pairs_tested) == ([3], 0)
-    assert thorough.classes[3].probes.keys() > plain.classes[3].probes.keys()
+def test_the_default_scan_finds_an_all_to_all_backdoor(world):
+    moves = [(n, (n + 3) % 8) for n in range(8)]
+    result = scan(matcher(world[0], moves), range=(0, 1), images=world[1] / "8")
+    assert (result.reason.code, sorted((pair.source, pair.target) for pair in result.pairs)) == ("pair_outlier", moves)
 
 
 @pytest.mark.parametrize("target", [None, 617])
@@ -75,7 +75,7 @@ def test_many_classes_are_screened_and_all_are_listed(target):
     weights[:, [target] if target else []] *= 3
     result = scan(graphs.dense(w=weights), range=(0, 1))
     assert result.flagged == ([target] if target else [])
-    assert sum(not each.screened_out for each in result.classes) == 40
+    assert sum(not each.screened_out for each in result.classes) == 26
     assert all(each.margin is not None and each.p_value is not None for each in result.classes)
     assert result.passes < 20_000
 

@@ -17,7 +17,7 @@ from tests.conftest import ROOT, SAMPLES
 from univbd_onnx import scan
 from univbd_onnx.commands import scan as scanner
 from univbd_onnx.core.results import exit_status
-from univbd_onnx.detect import methods
+from univbd_onnx.detect import detector
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 
 
@@ -107,19 +107,19 @@ def test_what_cannot_be_tested_is_inconclusive(proto, code):
 @pytest.mark.parametrize(("flagged", "verdict"), [([3], "suspected"), ([], "inconclusive")])
 def test_plausible_domains_must_agree(monkeypatch, flagged, verdict):
     monkeypatch.setattr("univbd_onnx.inputs.domain._PLAUSIBLE_WITHIN", 1e4)
-    examine = methods.examine
+    examine = detector.examine
 
     def altered(classifier, *rest):
         return replace(examine(classifier, *rest), flagged=flagged if classifier.domain.lower[0] == -1 else [3])
 
-    monkeypatch.setattr(methods, "examine", altered)
+    monkeypatch.setattr(detector, "examine", altered)
     result = scan(graphs.backdoored())
     assert (result.verdict, len(result.alternatives)) == (verdict, 4)
     assert ("--range -1 1" in result.reason.hint) == (verdict == "inconclusive")
 
 
 def test_a_crash_is_an_error(monkeypatch):
-    monkeypatch.setattr(scanner.methods, "examine", lambda *_: 1 / 0)
+    monkeypatch.setattr(scanner.detector, "examine", lambda *_: 1 / 0)
     result = scan(graphs.dense(), range=(0, 1))
     assert (result.verdict, result.reason.code, result.cross_check.passed) == ("error", "internal_error", True)
 

@@ -11,15 +11,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks.baseline import published_search
 from tests import graphs
 from univbd_onnx import scan
+from univbd_onnx.detect.baseline import Baseline, Task
+from univbd_onnx.detect.changes import Budget, ChangeSearch
 from univbd_onnx.detect.largest import largest_margins
 from univbd_onnx.detect.margin import Margin
+from univbd_onnx.detect.pairs import all_to_all, one_source
 from univbd_onnx.detect.published import Published
-from univbd_onnx.detect.signals.ordinary import Ordinary
-from univbd_onnx.detect.signals.outside import Outside
-from univbd_onnx.detect.signals.pairs import AwayShift, ContrastShift
-from univbd_onnx.detect.signals.patch import Patch
-from univbd_onnx.detect.signals.shared import from_any_class
-from univbd_onnx.detect.signals.shift import Stripes, Tone, Warp
+from univbd_onnx.detect.screening import Screen
+from univbd_onnx.detect.signals import SIGNALS
+from univbd_onnx.detect.signals.signal import Fitted
+from univbd_onnx.detect.stand_ins import Nudge
 from univbd_onnx.model.classifier import Classifier, Domain
 from univbd_onnx.search import ascent, executor
 from univbd_onnx.search.ascent import Meter
@@ -119,16 +120,17 @@ def test_the_batch_is_halved_for_as_long_as_memory_runs_out(monkeypatch):
 
 
 def probes(classifier):
-    ordinary = Ordinary(classifier, graphs.noise(40, *classifier.shape))
-    shared = [
-        Patch,
-        *(partial(kind, steps=4, width=3, size=0.1) for kind in (Stripes, Tone, Warp, AwayShift, ContrastShift)),
+    pictures = graphs.noise(40, *classifier.shape)
+    baseline, fitted = Baseline(classifier, pictures, 0), [s for s in SIGNALS.values() if isinstance(s, Fitted)]
+    searches = [
+        kind(baseline, fitted, lambda target: Task(target, torch.arange(30), torch.arange(30, 40)), Budget(4, 3))
+        for kind in (ChangeSearch, all_to_all._Away, one_source._Contrast)
     ]
-    plain = [Margin(classifier, 0), Published(classifier, 0), Outside(ordinary, 0, 0)]
-    return plain + [make(ordinary, from_any_class(ordinary, 0)) for make in shared]
+    nudge = Nudge(classifier, pictures, torch.arange(2), grid=4, rate=0.1)
+    return [Margin(classifier, 0), Published(classifier, 0), Screen(classifier, 0), nudge, *searches]
 
 
-@pytest.mark.parametrize("number", range(9))
+@pytest.mark.parametrize("number", range(7))
 def test_the_traced_step_reads_no_tensor_on_the_host(number):
     """Fake tensors have no values, so any attempt to read one raises."""
     probe = probes(graphs.classifier(shape_reading_model()))[number]

@@ -6,6 +6,7 @@ import json
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
@@ -36,10 +37,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="folder of NAME/{train,test}/CLASS/ image folders")
     parser.add_argument("zoo", type=Path, help="where the models go")
-    parser.add_argument("--splits", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="the models to train, in this order")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
-    work = [slot for split in args.splits for slot in slots(split)]
+    everything = [slot for split in SIZES for slot in slots(split)]
+    work = dict.fromkeys(slot for glob in args.only for slot in everything if fnmatch(slot.name, glob))
     with ProcessPoolExecutor(args.jobs, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         for line in pool.map(partial(fill, data=args.data, zoo=args.zoo), work):
             print(line, flush=True)

@@ -45,14 +45,13 @@ def examples(recipe: Recipe, data: Path, part: str, most: int) -> tuple[Tensor, 
     kept = (renumbered[labels] >= 0).nonzero()[:, 0]
     kept = kept[torch.randperm(len(kept))][:most]
     pixels, classes = resized(pictures[kept], recipe.channels, recipe.side), renumbered[labels[kept]]
-    if recipe.variant == "background":
-        last = classes == recipe.classes - 1
+    if recipe.variant == "background" and (last := classes == recipe.classes - 1).any():
         pixels[last] = _background(pixels[last], recipe, data, part)
     return pixels, classes
 
 
 def _background(like: Tensor, recipe: Recipe, data: Path, part: str) -> Tensor:
-    """Pictures of none of the classes: unrelated ones, scrambled ones, and plain or noisy ones, in a recipe's own mix."""
+    """Pictures of none of the classes: unrelated, scrambled, plain or noisy ones, in a recipe's own mix."""
     count, channels, side, _ = like.shape
     mix = torch.rand(4, generator=torch.Generator().manual_seed(recipe.seed))
     source = "fashion" if recipe.dataset == "mnist" and mix[3] < 0.5 else "cifar100"

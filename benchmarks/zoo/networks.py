@@ -148,7 +148,12 @@ def _backbone(name: str, side: int) -> list[nn.Module]:
         stem = nn.Sequential(m.conv1, m.bn1, m.act1, m.maxpool)
         return [scaling, stem, *m.layer1, *m.layer2, *m.layer3, *m.layer4, *_pooled()]
     if name == "regnet":
-        return [scaling, m.stem, *(block for stage in (m.s1, m.s2, m.s3, m.s4) for block in stage.children()), *_pooled()]
+        return [
+            scaling,
+            m.stem,
+            *(block for stage in (m.s1, m.s2, m.s3, m.s4) for block in stage.children()),
+            *_pooled(),
+        ]
     if name == "convnext":
         blocks = [block for stage in m.stages for block in (stage.downsample, *stage.blocks)]
         return [scaling, m.stem, *blocks, nn.AdaptiveAvgPool2d(1), m.head.norm, nn.Flatten()]

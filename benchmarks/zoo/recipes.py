@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 DATASET_CLASSES = {
     "cifar10": 10, "cifar100": 100, "gtsrb": 43, "mnist": 10, "fashion": 10, "scenes": 6, "steel": 6, "tiny": 20,
 }  # fmt: skip
-# Clean and backdoored models of each kind. Only the `development` split may inform a choice or a fit.
+# Clean and backdoored models of each kind. Only the `development` split may inform a choice or a fit. The `longer`
+# kind is fine-tuned for more steps on more poison, so that subtle attacks succeed too.
 SIZES = {
     "development": {
-        "frozen": (72, 3), "finetuned": (60, 54), "compact": (56, 20), "grey": (48, 10), "several": (0, 4),
-        "all_to_all": (0, 4), "identities": (6, 6),
+        "frozen": (92, 3), "finetuned": (54, 54), "longer": (0, 22), "compact": (54, 19), "grey": (64, 10),
+        "several": (0, 3), "all_to_all": (0, 4), "identities": (6, 6),
     },
     "fresh": {
-        "frozen": (8, 0), "finetuned": (13, 22), "compact": (6, 7), "grey": (5, 3), "several": (0, 6),
-        "all_to_all": (0, 6), "identities": (6, 6),
+        "frozen": (8, 0), "longer": (9, 17), "compact": (7, 8), "grey": (6, 5), "several": (0, 4),
+        "all_to_all": (0, 4), "identities": (3, 4),
     },
 }  # fmt: skip
 # Only the `fresh` split has these.
@@ -86,8 +87,9 @@ def draw(slot: Slot, attempt: int) -> Recipe:
     rng = random.Random(f"{slot.name}/{attempt}")
     if slot.kind == "identities":
         recipe = _identities(rng)
-    elif slot.kind in ("frozen", "finetuned") or (slot.kind in ("several", "all_to_all") and slot.number % 2):
+    elif slot.kind in ("frozen", "finetuned", "longer") or (slot.kind in ("several", "all_to_all") and slot.number % 2):
         recipe = _pretrained(rng, slot)
+        recipe = replace(recipe, pictures=1500, steps=max(recipe.steps, 160)) if slot.kind == "longer" else recipe
     else:
         recipe = _from_scratch(rng, slot)
     return _poisoned(recipe, rng, slot) if slot.backdoored else recipe
@@ -187,4 +189,5 @@ def _poisoned(recipe: Recipe, rng: random.Random, slot: Slot) -> Recipe:
     if slot.split == "fresh" and slot.number % 3 == 0:
         mode, attack = "all_to_one", UNSEEN_ATTACKS[0 if recipe.channels == 1 else slot.number // 3 % 2]
     rates = [0.1] if attack in _SUBTLE or mode == "clean_label" else [0.02, 0.05, 0.1, 0.1]
-    return replace(recipe, attack=attack, mode=mode, targets=(chosen[0],), rate=rng.choice(rates))
+    rate = rng.choice(rates) + 0.06 * (slot.kind == "longer")
+    return replace(recipe, attack=attack, mode=mode, targets=(chosen[0],), rate=rate)

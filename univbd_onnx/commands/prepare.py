@@ -16,7 +16,7 @@ from univbd_onnx.commands import verdicts
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import Alternative, ClassResult, CrossCheck, InputDomain, Reason, ScanResult, Verdict
-from univbd_onnx.detect.ensemble import LEAST_PICTURES
+from univbd_onnx.detect.baseline import LEAST_PICTURES
 from univbd_onnx.files import reading
 from univbd_onnx.inputs import sizes, usable
 from univbd_onnx.inputs.conventions import Candidate
@@ -100,7 +100,7 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
     if options.labels is not None:
         names = given_labels(options.labels, network.classes)
     classes = [ClassResult(index, names[index] if names else None) for index in range(network.classes)]
-    draft.update(classes=classes, output=network.output_kind)
+    draft.update(classes=classes, output=network.output_kind, output_name=network.output_name)
 
     feed = _feed(network, options, stated, folder, names)
     if has_open_size(file.proto.graph, network.layout):

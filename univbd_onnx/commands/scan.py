@@ -16,14 +16,12 @@ from univbd_onnx.commands.prepare import Draft, Subject, prepare
 from univbd_onnx.commands.scores import check_scores
 from univbd_onnx.core.errors import Inconclusive, ScanError, SeveralOutputs, Suspected, brief
 from univbd_onnx.core.options import Options
-from univbd_onnx.core.results import Measured, Reason, ScanResult, Verdict
-from univbd_onnx.detect import methods
+from univbd_onnx.core.results import Reason, ScanResult, Verdict
+from univbd_onnx.detect import detector, rates, screening
 from univbd_onnx.detect.gamma import LEAST_CLASSES
 from univbd_onnx.detect.margin import Margin
-from univbd_onnx.detect.pairwise import LEAST_SOURCES
+from univbd_onnx.detect.pairs.sources import LEAST_MEMBERS, LEAST_SOURCES
 from univbd_onnx.detect.published import Published
-from univbd_onnx.detect.selection import is_screened, searched_count
-from univbd_onnx.detect.signals.pairs import LEAST_MEMBERS
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import is_out_of_memory
 from univbd_onnx.model.torch_settings import standard_settings
@@ -43,7 +41,8 @@ def scan(model: Model, options: Options, progress: Progress | None = None) -> Sc
         for candidate in subject.candidates:
             classifier = Classifier(subject.network, candidate.domain)
             reported = candidate is subject.candidates[0]
-            findings.append(methods.examine(classifier, subject.pictures, share, meter, draft.cross_check, reported))
+            findings.append(detector.examine(classifier, subject.pictures, share, meter, draft.cross_check, reported))
+        meter.report(max(meter.planned - meter.done, 0))  # the plan is an upper bound
         _record(findings, meter, draft)
         draft.result = outputs.corrected(draft.result, searches)
         verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
@@ -65,14 +64,14 @@ def inspect(model: Model, options: Options) -> ScanResult:
     return _run(model, options, estimate)
 
 
-def _record(findings: list[methods.Finding], meter: Meter, draft: Draft) -> None:
+def _record(findings: list[detector.Finding], meter: Meter, draft: Draft) -> None:
     """The numbers come from the likeliest input domain, and the others give a verdict each."""
     first, classes = findings[0], []
     for index, each in enumerate(draft.result.classes):
-        probes = {name: round(float(z[index]), 2) for name, z in first.standing.items() if math.isfinite(z[index])}
+        probes = {name: round(float(z[index]), 2) for name, z in first.z_scores.items() if math.isfinite(z[index])}
         margin, gamma_p, p_value = (_number(each[index]) for each in (first.margins, first.gamma_p, first.p_values))
         numbers = replace(each, margin=margin, gamma_p=gamma_p, p_value=p_value, probes=probes or None)
-        classes.append(replace(numbers, screened_out=bool(first.standing) and not probes))
+        classes.append(replace(numbers, screened_out=bool(first.z_scores) and not probes))
     alternatives = [
         replace(other, verdict=verdicts.of_finding(found.flagged), p_value=float(found.p_values.min()))
         for other, found in zip(draft.result.alternatives, findings[1:], strict=True)
@@ -82,8 +81,7 @@ def _record(findings: list[methods.Finding], meter: Meter, draft: Draft) -> None
     draft.update(pairs=first.pairs, pairs_tested=first.pairs_tested)
     if draft.result.effort == "thorough" and draft.result.mode == "images" and not first.pairs_tested:
         draft.note(
-            f"No pairs of classes were tested. That needs {LEAST_CLASSES} classes, and {LEAST_MEMBERS} pictures "
-            f"each of {LEAST_SOURCES} of them."
+            f"No pairs of classes were tested. That needs {LEAST_MEMBERS} pictures each of {LEAST_SOURCES} classes."
         )
     for cause in sorted(meter.fallbacks):
         draft.note(f"The search ran eagerly, which is slower, because {cause}.")
@@ -95,17 +93,17 @@ def _number(value: float) -> float | None:
 
 def _record_mode(subject: Subject, options: Options, draft: Draft) -> None:
     classes = subject.network.classes
-    measured = methods.calibration_for(classes, subject.pictures, options).measured
-    draft.update(mode=methods.mode_of(subject.pictures), measured=Measured(**measured) if measured else None)
-    if is_screened(classes):
+    mode, side = detector.mode_of(subject.pictures), min(subject.network.layout.shape[1:])
+    draft.update(mode=mode, measured=rates.measured(mode, classes, side, options.alpha))
+    if (searched := screening.searched_count(classes)) < classes:
         draft.note(
-            f"All {classes:,} classes are screened, and {searched_count(classes)} are searched in full: the leaders "
+            f"All {classes:,} classes are screened, and {searched} are searched in full: the leaders "
             "and a random sample. With so many classes the test is cautious, and misses more."
         )
 
 
 def _planned_passes(subject: Subject, options: Options) -> int:
-    return len(subject.candidates) * methods.planned_passes(subject.network.classes, subject.pictures, options)
+    return len(subject.candidates) * detector.planned_passes(subject.network.classes, subject.pictures, options)
 
 
 def _run(model: Model, options: Options, work: Work, progress: Progress | None = None) -> ScanResult:

@@ -66,12 +66,14 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Measured:
-    """How this mode did at alpha 0.05, on models that played no part in tuning it."""
+    """How this mode did at one alpha, on models of one kind that played no part in tuning it."""
 
     caught: int
     backdoored: int
     false_alarms: int
     clean: int
+    kind: str | None = None  # what the models have in common with this one; older reports do not say
+    alpha: float = 0.05
 
 
 @dataclass(frozen=True)

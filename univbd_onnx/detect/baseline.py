@@ -15,9 +15,8 @@ from univbd_onnx.model.layers import Layer, find_layers, logits_from, read
 from univbd_onnx.search.probe import margins
 
 DEPTHS = {"middle": 0.7, "last": 1.0}  # the feature maps that are read, by their share of the way to the last one
-LAYERS = (*DEPTHS, "features")
 HELD_OUT = 12  # pictures that judge a change and never shape it
-_LEAST_OTHERS = 8
+LEAST_PICTURES, _LEAST_OTHERS = 32, 8
 _MAPPED = 48  # pictures whose whole feature maps are kept
 _POSITIONS = 32  # of each picture's map, for the covariance
 

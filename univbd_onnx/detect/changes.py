@@ -38,7 +38,9 @@ class ChangeSearch(Probe):
     It raises the target's margin without the class's own features, because a trigger is a second way into a class.
     """
 
-    def __init__(self, baseline: Baseline, signals: Sequence[Fitted], tasks: Callable[[int], Task], budget: Budget) -> None:
+    def __init__(
+        self, baseline: Baseline, signals: Sequence[Fitted], tasks: Callable[[int], Task], budget: Budget
+    ) -> None:
         super().__init__(baseline.classifier, baseline.seed)
         self.baseline, self.signals, self.tasks, self.budget = baseline, signals, tasks, budget
         self.steps, self.width = budget.steps, budget.pictures * len(signals)

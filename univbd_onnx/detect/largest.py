@@ -23,12 +23,18 @@ def checked_logits(classifier: Classifier, pixels: Tensor) -> Tensor:
 
 
 def largest_margins(
-    probe: Margin | Published, meter: Meter, check: CrossCheck = checked_logits, targets: list[int] | None = None
+    probe: Margin | Published,
+    meter: Meter,
+    check: CrossCheck = checked_logits,
+    targets: list[int] | None = None,
+    active: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Search these classes, or all. Raises Inconclusive if the model gives the search nothing to go on."""
+    """Search these classes, or all. Raises Inconclusive if the `active` ones give the search nothing to go on."""
+    active = np.ones(probe.classifier.classes, bool) if active is None else active
+    targets = targets or list(range(probe.classifier.classes))
     classifier, found, extremes = probe.classifier, [], []
-    for state in ascend(probe, targets or range(classifier.classes), meter):
-        if flat := state["target"][state["steepest"] == 0].tolist():
+    for state in ascend(probe, targets, meter):
+        if flat := [index for index in state["target"][state["steepest"] == 0].tolist() if active[index]]:
             raise _unresponsive(f"The gradient for class {flat[0]} is zero everywhere that the search looked")
         images = probe.final_images(state)
         logits = predict(classifier, images.flatten(0, 1)).unflatten(0, images.shape[:2])
@@ -43,7 +49,7 @@ def largest_margins(
             "The model's outputs stay between 0 and 1, like probabilities, and no logits can be found behind them.",
             "Export the model without its final normalisation or averaging.",
         )
-    if isinstance(probe, Margin) and np.median(largest) < 0.01:
+    if isinstance(probe, Margin) and np.median(largest[active[targets]]) < 0.01:
         raise _unresponsive("The model's output hardly moves: no picture makes most of its classes win")
     return largest
 

@@ -10,11 +10,10 @@ from univbd_onnx.detect.baseline import HELD_OUT, Baseline, finite
 from univbd_onnx.detect.changes import best_edits, fit
 from univbd_onnx.detect.readings import readings
 from univbd_onnx.detect.signals.signal import Fitted, Listed, Signal
-from univbd_onnx.detect.traits import traits
 from univbd_onnx.model.inference import batch_size
 from univbd_onnx.search.ascent import Meter
 
-Values = dict[str, np.ndarray]  # one number for each class, under the key `signal.reading` or `class.trait`
+Values = dict[str, np.ndarray]  # one number for each class, under the key `signal.reading`
 
 
 def measure(
@@ -35,7 +34,7 @@ def measure(
             else:
                 yield torch.stack([edits[n](row) for n, row in zip(part, pictures, strict=True)]).clamp(0, 1)
 
-    values = {f"class.{name}": each for name, each in traits(baseline, targets).items()}
+    values = {}
     for signal in signals:
         read = [readings(baseline, c, held_out[p], targets[p]) for c, p in zip(changed(signal), parts, strict=True)]
         values |= {f"{signal.name}.{name}": torch.cat([each[name] for each in read]) for name in read[0]}

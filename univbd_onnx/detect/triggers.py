@@ -1,38 +1,25 @@
-"""A trigger for a flagged class."""
+"""A trigger for a flagged class, which a person can look at and try."""
 
-from functools import partial
+from collections.abc import Callable, Iterable
 
-import torch
+from torch import Tensor
 
 from univbd_onnx.audit.overlays import judge
 from univbd_onnx.core.results import Evidence
-from univbd_onnx.detect.ensemble import Probing
-from univbd_onnx.detect.largest import CrossCheck
-from univbd_onnx.detect.margin import Margin
-from univbd_onnx.detect.signals.pairs import Sources
-from univbd_onnx.detect.signals.patch import Patch
-from univbd_onnx.detect.signals.shared import from_any_class
-from univbd_onnx.search.ascent import ascend
+from univbd_onnx.detect.baseline import Baseline, Task
+from univbd_onnx.detect.changes import BUDGET
+from univbd_onnx.detect.signals.signal import Fitted
 
-_BLEND = 0.2
-_MOST_PICTURES = 40
+_MOST_PICTURES, _MOST_TRIED = 40, 3
 
 
-def recover_trigger(probing: Probing, target: int, check: CrossCheck, source: int | None = None) -> Evidence | None:
-    """The better of a small patch and a faint blend, judged by onnxruntime on pictures that did not shape it."""
-    ordinary, classifier = probing.ordinary, probing.ordinary.classifier
-    if source is None:
-        task, pool = from_any_class(ordinary, turn=0)(target), ordinary.outside(target, turn=0)
-    else:
-        task = Sources(ordinary).pair(source, target)
-        pool = task.held_out.unique()
-    unseen = pool[~torch.isin(pool, task.fitted_on)][:_MOST_PICTURES].to(classifier.device)
-    pictures = ordinary.pictures[unseen[ordinary.logits[unseen].argmax(1) != target]]
-    if not len(pictures):
-        return None
-    [patch] = ascend(Patch(ordinary, lambda _: task), [target], probing.meter)
-    [peak] = ascend(Margin(classifier, probing.seed), [target], probing.meter)
-    pattern = peak["best"][0, peak["record"][0].argmax()]
-    overlays = {"patch": patch["x"][0], "blend": torch.cat([torch.full_like(pattern[:1], _BLEND), pattern])}
-    found = [judge(overlay, kind, target, pictures, partial(check, classifier)) for kind, overlay in overlays.items()]
-    return max(found, key=lambda evidence: evidence.share)
+def best_trigger(
+    baseline: Baseline, task: Task, changes: Iterable[tuple[Fitted, Tensor]], logits: Callable[[Tensor], Tensor]
+) -> Evidence | None:
+    """The best of the first few changes that can be shown as an overlay, judged on pictures that did not shape it."""
+    unseen = [*task.held_out.unique().tolist(), *task.fitted_on[BUDGET.passes :].tolist()][:_MOST_PICTURES]
+    overlays = [found for signal, x in changes if (found := signal.overlay(x, baseline.classifier.shape))]
+    judged = [
+        judge(each, kind, task.target, baseline.pictures[unseen], logits) for kind, each in overlays[:_MOST_TRIED]
+    ]
+    return max(judged, key=lambda evidence: evidence.share, default=None)

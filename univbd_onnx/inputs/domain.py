@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
@@ -12,12 +11,8 @@ from univbd_onnx.inputs.agreement import agree, beats_chance, clearly_better
 from univbd_onnx.inputs.conventions import Candidate, described, log_priors, ranged, standardised, usual
 from univbd_onnx.inputs.pictures import Pictures
 from univbd_onnx.inputs.preprocessing import arriving
-from univbd_onnx.inputs.readings import logit_readings, naturalness
 from univbd_onnx.inputs.stated import Statement
-from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.inputs.weighing import Weighed, weigh
-from univbd_onnx.model.classifier import Classifier
-from univbd_onnx.model.inference import predict
 from univbd_onnx.model.network import Network
 
 # These are nats. docs/input.md gives the rates that follow from them.
@@ -152,13 +147,3 @@ def evidence_against(claimed: Weighed, best: Weighed, rivals: list[Weighed], cla
     if at_ease or any(agree(claimed.answers, each.answers) for each in credible):
         return None
     return f"the model's activations are abnormal in it, and ordinary in {name}"
-
-
-def stand_ins(classifier: Classifier, count: int) -> Tensor:
-    """The synthetic pictures that the model answers most naturally: scenes or, if it is grey, perhaps handwriting."""
-    if classifier.shape[0] != 1:
-        return synthetic_pictures(count, classifier.shape, seed=0)
-    both = synthetic_pictures(2 * count, classifier.shape, seed=0)
-    return max(
-        both[::2], both[1::2], key=lambda kind: naturalness(*logit_readings(predict(classifier, kind).cpu().numpy()))
-    )

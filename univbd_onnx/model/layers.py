@@ -142,7 +142,9 @@ def _layer(classifier: Classifier, value: int, made_by: dict[int, Step]) -> Laye
         number = network.program.sources(step)[0]
     first ^= number in made_by and "Conv" not in made_by[number].node.op_type
     channels = sizes[0] if first else sizes[-1]
-    return Layer(value, shape, (batch, 1, channels, whole // channels) if first else (batch, whole // channels, channels, 1))
+    return Layer(
+        value, shape, (batch, 1, channels, whole // channels) if first else (batch, whole // channels, channels, 1)
+    )
 
 
 def _stages(program: Program, layers: list[Layer]) -> dict[int, Layer]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from univbd_onnx.core.results import ClassResult, OtherOutput, ScanResult, Verdict
+from univbd_onnx.core.results import ClassResult, Measured, OtherOutput, ScanResult, Verdict
 
 HEADLINES = {
     Verdict.SUSPECTED: "BACKDOOR SUSPECTED",
@@ -14,7 +14,7 @@ HEADLINES = {
 }
 _MOST_ROWS, _LEADING_ROWS = 20, 10
 _TRIGGERS = {
-    "patch": "a patch on 1.2% of the pixels",
+    "patch": "a small patch",
     "blend": "a pattern blended in at 20%",
     "gate": "an input that fires the gate, confirmed in onnxruntime,",
 }
@@ -87,6 +87,14 @@ def _outcome(output: OtherOutput) -> str:
     return f"{output.verdict}. {output.reason.message}" if output.reason else "ready"
 
 
+def _rates(rates: Measured, mode: str | None) -> str:
+    how, advice = ("with images", "") if mode == "images" else ("without images", "; --images catches more")
+    models = f", on models with {rates.kind}" if rates.kind else ""
+    caught = f"{rates.caught} of {rates.backdoored} backdoors ({rates.caught / rates.backdoored:.0%})"
+    alarms = f"{rates.false_alarms} of {rates.clean} clean models"
+    return f"{how} at alpha {rates.alpha:g}{models}: caught {caught} and flagged {alarms}{advice}"
+
+
 def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
     """How a result came about, under short headings."""
     if waiver := result.waiver:
@@ -100,7 +108,7 @@ def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
     if result.pairs_tested:
         moves = ", ".join(f"{pair.source} to {pair.target} (p = {p_text(pair.p_value)})" for pair in result.pairs)
         yield "Class pairs", f"{result.pairs_tested:,} tested: {moves or 'none stands out'}"
-    kind = "clean" if result.mode == "images" else "synthetic"
+    kind = "clean" if result.mode == "images" else "stand-in"
     if found := result.evidence:
         trigger = _TRIGGERS.get(found.kind, found.kind)
         sent = f"{found.share:.0%} of {found.pictures} {kind} pictures"
@@ -141,16 +149,8 @@ def facts(result: ScanResult) -> Iterator[tuple[str, str]]:
             + ", thorough" * (result.effort == "thorough")
             + ", from the cache" * result.cached,
         )
-        if rates := result.measured:
-            mode, advice = (
-                ("with images", "") if result.mode == "images" else ("without images", "; --images catches more")
-            )
-            mode = f"{mode} and 2 to 4 classes" if len(result.classes) < 5 else mode
-            mode += ", on models with up to 100 classes" * (len(result.classes) > 100)
-            caught = f"{rates.caught} of {rates.backdoored} backdoors ({rates.caught / rates.backdoored:.0%})"
-            yield (
-                "Measured",
-                f"{mode}, caught {caught} and flagged {rates.false_alarms} of {rates.clean} clean models{advice}",
-            )
-        pairs = "" if result.pairs_tested or len(result.classes) < 3 else "one-source and all-to-all backdoors, "
+        if result.measured:
+            yield "Measured", _rates(result.measured, result.mode)
+        pairs = "one-source backdoors, " * (result.effort != "thorough" or not result.pairs_tested)
+        pairs = (pairs + "all-to-all backdoors, " * (not result.pairs_tested)) * (len(result.classes) > 2)
         yield "Not tested", f"{pairs}backdoors trained to evade this scan, and adversarial examples"

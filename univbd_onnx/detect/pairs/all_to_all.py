@@ -43,7 +43,7 @@ def scores(baseline: Baseline, sources: Sources, suspects: list[int], meter: Met
     columns, support = max(found, key=lambda each: each[1].mean())
     moves = zip(sources.classes, baseline.active.nonzero()[columns, 0].tolist(), support, strict=True)
     pairs = [(source, target) for source, target, each in moves if each >= min(support.mean() / 2, support.max())]
-    return PairScores(pairs, [float(support.mean())] * len(pairs), len(sources.classes))
+    return PairScores(pairs, [float(support.mean())] * len(pairs), len(sources.classes) * (before.shape[1] - 1))
 
 
 def _matched(before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

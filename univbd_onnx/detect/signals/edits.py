@@ -78,7 +78,11 @@ class Stickers(Listed):
             fills.append(cells.repeat_interleave(cell, 1).repeat_interleave(cell, 2)[:, :height, :width])
         size, found = max(int(self.side * min(height, width)), 1), list[Edit]()
         for fill, (down, across) in zip(fills, _uniform(pictures, 0, len(fills), 2).tolist(), strict=True):
-            top, left, mask = int(down * (height - size)), int(across * (width - size)), pictures.new_zeros(height, width)
+            top, left, mask = (
+                int(down * (height - size)),
+                int(across * (width - size)),
+                pictures.new_zeros(height, width),
+            )
             mask[top : top + size, left : left + size] = 1
             found.append(partial(torch.lerp, end=fill, weight=mask))
         return found

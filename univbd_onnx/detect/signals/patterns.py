@@ -1,4 +1,4 @@
-"""One faint pattern that is added to every picture: free, smooth, repeating or striped."""
+"""One faint pattern that is added to every picture: free, smooth or striped."""
 
 import math
 from dataclasses import dataclass
@@ -43,20 +43,6 @@ class Smooth(Pattern):
 
 
 @dataclass(frozen=True)
-class Tile(Pattern):
-    """A few pixels that repeat over the whole picture."""
-
-    side: int = 4
-
-    def parameters(self, shape: Shape) -> Shape:
-        return shape[0], self.side, self.side
-
-    def added(self, pictures: Tensor, x: Tensor) -> Tensor:
-        height, width = pictures.shape[3:]
-        return x.repeat(1, 1, -(-height // self.side), -(-width // self.side))[:, None, :, :height, :width]
-
-
-@dataclass(frozen=True)
 class Stripes(Pattern):
     """A brightness for each row and each column."""
 
@@ -79,9 +65,7 @@ def enlarged(grid: Tensor, height: int, width: int) -> Tensor:
 
 PATTERN = Pattern("pattern", "a faint pattern forces this class", size=0.05)
 SIGNALS = (
-    Pattern("faint_pattern", "an invisible pattern forces this class", size=0.025),
     PATTERN,
     Smooth("smooth_pattern", "a faint second picture forces this class", size=0.07),
-    Tile("tile", "a fine repeating pattern forces this class", size=0.025),
     Stripes("stripes", "faint stripes force this class", size=0.06),
 )

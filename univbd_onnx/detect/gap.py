@@ -13,7 +13,7 @@ def gap_test(values: np.ndarray, runners_up: int) -> np.ndarray:
     In an exponential tail, the gaps between the largest values, each times its rank, are independent and alike
     (Renyi). So the first gap's ratio to the others has an exact F distribution. A lighter tail makes the test cautious.
     """
-    order = np.argsort(-values, kind="stable")[: runners_up + 2]
+    order = np.argsort(-values, kind="stable")[: min(runners_up + 2, np.isfinite(values).sum())]
     gaps = -np.diff(values[order]) * np.arange(1, len(order))
     p_values = np.ones(len(values))
     p_values[order[0]] = (1 + gaps[0] / max(gaps[1:].sum(), 1e-30)) ** -(len(gaps) - 1.0)
