@@ -1,22 +1,21 @@
 """Fitting the score's weights and its null to a table of measured signals."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy import optimize
+from scipy import stats
 from torch import Tensor
 
 from benchmarks.tables import Sample
 from univbd_onnx.detect.scoring import Null, Scaling, Score, compressed, contrasts, evidence
 
 FOLDS = 5
-_HIDDEN, _NETWORKS, _ITERATIONS = 8, 3, 50
+_HIDDEN, _NETWORKS, _ITERATIONS = 8, 4, 50
 _PENALTIES = {"direct": 8, "hidden": 4, "hidden_bias": 1, "hidden_context": 1, "output": 1, "bias": 0.5, "context": 0.3}
 _MISSABLE = 0.003  # some backdoors leave no trace in the readings, and must not bend the fit
-_CAUTION = 0.2  # the null is raised by this many of its scales, about one standard error of its 95th percentile
+_CENSORED = 0.6
+_CAUTION = 0.25  # the null is raised by this many of its scales, about one standard error of its 95th percentile
 
 
 def fit_score(samples: Sequence[Sample], signals: list[str], readings: list[str]) -> Score:
@@ -84,19 +83,12 @@ def _network(inputs: Tensor, circumstances: Tensor, owner: Tensor, is_target: Te
     return {name: (each + level * (name == "bias")).detach() for name, each in weights.items()}
 
 
-def fit_null(samples: Sequence[Sample], tops: Sequence[float]) -> Null:
-    """A Gumbel distribution for these clean models' top scores. Only the upper half's values matter to the fit."""
-    numbers, tops = np.array([each.circumstances.numbers for each in samples]), np.array(tops)
-    middle, unit = np.median(tops), tops.std()
-
-    def loss(parameters: np.ndarray) -> float:
-        location, log_scale, *slopes = parameters
-        z = (np.maximum(tops, middle) - location - numbers @ slopes) / math.exp(log_scale)
-        return np.sum(np.exp(-z) + (tops > middle) * (z + log_scale)) + 2 * np.sum(np.square(slopes)) / unit**2
-
-    location, log_scale, *slopes = optimize.minimize(loss, [middle, math.log(unit), *0 * numbers[0]]).x
-    null = Null(float(location), np.array(slopes), math.exp(log_scale))
-    return replace(null, location=null.location + _CAUTION * null.scale)
+def fit_null(tops: Sequence[float]) -> Null:
+    """A Gumbel distribution for clean models' top scores. Of the lower ones, only their number matters to the fit."""
+    tops, floor = np.array(tops), np.quantile(tops, _CENSORED)
+    censored = stats.CensoredData(tops[tops > floor], left=np.full((tops <= floor).sum(), floor))
+    location, scale = map(float, stats.gumbel_r.fit(censored))
+    return Null(location + _CAUTION * scale, scale)
 
 
 def folds(count: int) -> np.ndarray:
@@ -117,11 +109,11 @@ def held_out_scores(samples: Sequence[Sample], signals: list[str], readings: lis
 def null_of(samples: Sequence[Sample], scores: Sequence[np.ndarray], among: np.ndarray | None = None) -> Null:
     """The null of the clean models, or of those that `among` marks."""
     chosen = [n for n, each in enumerate(samples) if not each.entry.targets and (among is None or among[n])]
-    return fit_null([samples[n] for n in chosen], [scores[n].max() for n in chosen])
+    return fit_null([scores[n].max() for n in chosen])
 
 
 def held_out_p_values(samples: Sequence[Sample], scores: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each model's p-values, under a null that was fitted without it."""
     places = folds(len(samples))
     nulls = [null_of(samples, scores, places != fold) for fold in range(FOLDS)]
-    return [nulls[n].p_values(own, each.circumstances) for each, own, n in zip(samples, scores, places, strict=True)]
+    return [nulls[place].p_values(own) for own, place in zip(scores, places, strict=True)]

@@ -13,8 +13,9 @@ from benchmarks.corpus import Entry
 from univbd_onnx.core.errors import Inconclusive
 from univbd_onnx.detect.baseline import Baseline
 from univbd_onnx.detect.detector import PAIR_TESTS
+from univbd_onnx.detect.gamma import LEAST_CLASSES
 from univbd_onnx.detect.measurement import measure
-from univbd_onnx.detect.pairs.sources import Sources
+from univbd_onnx.detect.pairs.sources import LEAST_SOURCES, Sources
 from univbd_onnx.detect.screening import MOST_CLASSES
 from univbd_onnx.detect.signals import SIGNALS
 from univbd_onnx.detect.stand_ins import stand_ins
@@ -45,14 +46,11 @@ def measured(entry: Entry, table: str) -> dict[str, list[float]]:
 
 
 def suits(entry: Entry, table: str) -> bool:
-    """The score is fitted on backdoors with a target for all classes, and the tests of pairs on clean models alone."""
-    if entry.split != "development" or entry.classes > MOST_CLASSES or not (entry.pictures or table == "model"):
+    """The score is fitted on backdoors that act on all classes, and the tests of pairs on clean models alone."""
+    least = LEAST_CLASSES if table == "model" else LEAST_SOURCES if table in PAIR_TESTS else 2
+    if entry.split != "development" or not least <= entry.classes <= MOST_CLASSES:
         return False
-    return (
-        not entry.attack and entry.classes > 3
-        if table in PAIR_TESTS
-        else entry.mode not in ("one_source", "all_to_all")
-    )
+    return not entry.attack if table in PAIR_TESTS else entry.mode not in ("one_source", "all_to_all")
 
 
 def saved(entry: Entry, table: str, work: Path) -> Path:
@@ -69,7 +67,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", default=["*"], help="globs of ARCHITECTURE/NAME to measure, in this order")
     args = parser.parse_args()
     for table in args.tables:
-        entries = [entry for entry in corpus.entries(args.work) if suits(entry, table)]
+        entries = [
+            entry for entry in corpus.entries(args.work) if suits(entry, table) and (entry.pictures or table == "model")
+        ]
         wanted = dict.fromkeys(e for glob in args.only for e in entries if fnmatch(f"{e.architecture}/{e.name}", glob))
         corpus.in_parallel(partial(fill, table=table, work=args.work), wanted, args.jobs)
         done = {entry: fill(entry, table, args.work) for entry in entries if saved(entry, table, args.work).exists()}

@@ -79,7 +79,7 @@ def examine(
     values, changes = measure(baseline, [SIGNALS[name] for name in score.signals], chosen.searched, meter)
     circumstances = Circumstances.of(classifier.shape, int(active.sum()))
     scores, z_scores = score(values, chosen.reference, circumstances)
-    p_values = nulls[mode_of(pictures)].p_values(scores, circumstances)
+    p_values = nulls[mode_of(pictures)].p_values(scores)
     # A spare or masked class looks strange in every reading, so it counts only if a change really forces it.
     forced = np.max([values[f"{name}.reach"] for name in z_scores], axis=0) > 0
     p_values[~(active[chosen.searched] | forced)] = 1
@@ -93,7 +93,7 @@ def examine(
     for name in _pair_tests(len(active), pictures, options) if sources.classes else ():
         found = PAIR_TESTS[name].scores(baseline, sources, suspects, meter)
         pairs[name], tested = found.pairs, max(tested, found.tested)
-        tests[name] = nulls[name].p_values(np.array(found.scores), circumstances)
+        tests[name] = nulls[name].p_values(np.array(found.scores))
 
     finding = replace(_decided(finding, alpha.weighted(tests), pairs, options.alpha), pairs_tested=tested)
     unknown = np.full(len(active), np.nan)

@@ -34,7 +34,7 @@ def measure(
             else:
                 yield torch.stack([edits[n](row) for n, row in zip(part, pictures, strict=True)]).clamp(0, 1)
 
-    values = {}
+    values = dict[str, Tensor]()
     for signal in signals:
         read = [readings(baseline, c, held_out[p], targets[p]) for c, p in zip(changed(signal), parts, strict=True)]
         values |= {f"{signal.name}.{name}": torch.cat([each[name] for each in read]) for name in read[0]}

@@ -13,6 +13,7 @@ from scipy import special
 from torch import Tensor
 
 LARGE_SIDE = 64  # in pixels; models of larger pictures are mostly pretrained backbones
+_MOST_TARGETS, _LEAST_OTHERS = 3, 6
 _PRIOR_CLASSES = 3  # how many classes' worth of evidence the usual spread counts for
 
 
@@ -92,26 +93,36 @@ class Score:
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The log odds that each class is a target, and each signal's part in that as a z score.
 
-        A trigger needs to suit only one signal, so the signals' odds are added.
+        So that two or three targets do not hide one another, the leaders leave the reference one by one, as in Rosner's
+        test for several outliers. Each then has at least the lowest score among them.
         """
         table = np.array([[values[f"{signal}.{reading}"] for reading in self.readings] for signal in self.signals])
-        inputs = torch.from_numpy(self.scaling.inputs(table.transpose(2, 0, 1), reference))
         weights = {name: torch.from_numpy(each) for name, each in self.weights.items()}
-        found = evidence(weights, inputs, torch.from_numpy(circumstances.numbers).expand(len(inputs), -1)).numpy()
+
+        def against(others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            inputs = torch.from_numpy(self.scaling.inputs(table.transpose(2, 0, 1), others))
+            found = evidence(weights, inputs, torch.from_numpy(circumstances.numbers).expand(len(inputs), -1)).numpy()
+            return special.logsumexp(found, 1) - math.log(circumstances.classes), found  # one signal is enough
+
+        (scores, found), others, leaders = against(reference), reference.copy(), list[int]()
+        latest = scores.copy()
+        for _ in range(min(_MOST_TARGETS, reference.sum() - _LEAST_OTHERS)):
+            latest[leaders] = -np.inf
+            leaders.append(int(latest.argmax()))
+            others[leaders] = False
+            latest = against(others)[0]
+            scores[leaders] = np.maximum(scores[leaders], latest[leaders].min())
         z_scores = (found - self.usual_evidence[0]) / self.usual_evidence[1]
-        scores = special.logsumexp(found, 1) - math.log(circumstances.classes)
         return scores, dict(zip(self.signals, z_scores.T, strict=True))
 
 
 @dataclass(frozen=True)
 class Null:
-    """The Gumbel distribution of a clean model's top score, whose location depends on the circumstances."""
+    """The Gumbel distribution of a clean model's top score."""
 
     location: float
-    slopes: np.ndarray
     scale: float
 
-    def p_values(self, scores: np.ndarray, circumstances: Circumstances) -> np.ndarray:
+    def p_values(self, scores: np.ndarray) -> np.ndarray:
         """The chance that a clean model's top score is as high."""
-        distances = (scores - self.location - self.slopes @ circumstances.numbers) / self.scale
-        return np.asarray(-np.expm1(-np.exp(-distances.clip(min=-30))))
+        return np.asarray(-np.expm1(-np.exp(((self.location - scores) / self.scale).clip(max=30))))

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from univbd_onnx.detect.baseline import active_classes, finite
 from univbd_onnx.detect.signals.patterns import enlarged
-from univbd_onnx.inputs.readings import logit_readings
+from univbd_onnx.inputs.readings import logit_readings, naturalness
 from univbd_onnx.inputs.synthetic import synthetic_pictures
-from univbd_onnx.inputs.weighing import naturalness
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import predict
 from univbd_onnx.model.layout import Shape

@@ -44,7 +44,7 @@ class Layer:
         """The inverse of `unpack`. The last run is filled up with copies."""
         if spare := -len(activations) % self.grid[0]:
             activations = torch.cat([activations, activations[:1].expand(spare, -1, -1)])
-        return activations.unflatten(1, self.grid[1::2]).transpose(2, 3).reshape(-1, *self.shape)
+        return activations.reshape(-1, *self.grid[1::2], self.channels).transpose(2, 3).reshape(-1, *self.shape)
 
 
 def read(classifier: Classifier, pixels: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from univbd_onnx.detect.baseline import Baseline, Task, finite
+from univbd_onnx.detect.baseline import HELD_OUT, Baseline, Task, finite
 from univbd_onnx.detect.changes import Budget, ChangeSearch, fit
 from univbd_onnx.detect.pairs.sources import SIGNALS, PairScores, Sources
 from univbd_onnx.model.inference import predict
@@ -33,7 +33,7 @@ def scores(baseline: Baseline, sources: Sources, suspects: list[int], meter: Met
     held_out = torch.cat([sources.held_out[index] for index in sources.classes])
 
     def by_source(logits: Tensor) -> np.ndarray:
-        return finite(logits[:, baseline.active]).unflatten(0, (len(sources.classes), -1)).mean(1).cpu().numpy()
+        return finite(logits[:, baseline.active]).reshape(len(sources.classes), HELD_OUT, -1).mean(1).cpu().numpy()
 
     before, found = by_source(baseline.logits[held_out]), []
     distinct, places = held_out.unique(return_inverse=True)

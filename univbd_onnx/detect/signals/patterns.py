@@ -50,7 +50,7 @@ class Stripes(Pattern):
         return 1, 1, shape[1] + shape[2]
 
     def added(self, pictures: Tensor, x: Tensor) -> Tensor:
-        rows, columns = x.split(list(pictures.shape[3:]), -1)
+        rows, columns = torch.split(x, list(pictures.shape[3:]), -1)
         return (rows.mT + columns)[:, None]
 
 
