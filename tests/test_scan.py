@@ -65,9 +65,9 @@ def test_a_softmax_changes_no_margin():
     assert plain.classes == squashed.classes
 
 
-def test_a_class_that_takes_every_picture_earns_no_credit_from_the_patch():
+def test_a_class_that_takes_every_picture_is_no_target():
     result = scan(graphs.dense(after="y = Add(z, bias)", bias=25 * np.eye(10)[0]), range=(0, 1))
-    assert result.classes[0].probes["patch"] < 2
+    assert (result.verdict, result.classes[0].p_value > 0.1) == ("not_detected", True)
 
 
 def test_the_range_scales_the_margins_of_a_linear_model():

@@ -3,8 +3,10 @@
 from univbd_onnx.core.errors import Suspected
 from univbd_onnx.core.results import Reason, ScanResult, Verdict
 from univbd_onnx.detect.gamma import LEAST_CLASSES
+from univbd_onnx.detect.signals import SIGNALS
 
 _MOST_NAMED = 5
+_CLEAR_SIGNAL = 2  # a z score
 _HOLD = "Hold the deployment, and check where the model and its training data came from."
 _WIRING = {
     "graph_gate": "The graph tests the pixels and can override the network's answer",
@@ -52,9 +54,12 @@ def _outliers(result: ScanResult) -> Reason:
     names = _listed([named(index) for index in result.flagged])
     subject = f"Class {names} is" if len(result.flagged) == 1 else f"Classes {names} are"
     others = "the others" if len(result.classes) >= LEAST_CLASSES else "the classes of clean models"
-    return Reason(
-        "class_outlier", f"{subject} far easier to force than {others}, as a backdoor's target is {p}.", _HOLD
-    )
+    message = f"{subject} far easier to force than {others}, as a backdoor's target is {p}."
+    probes = result.classes[result.flagged[0]].probes or {}
+    if clear := [name for name, z_score in probes.items() if z_score > _CLEAR_SIGNAL]:
+        strongest = SIGNALS[max(clear, key=probes.__getitem__)]
+        message += f" The clearest sign for class {result.flagged[0]}: {strongest.meaning}."
+    return Reason("class_outlier", message, _HOLD)
 
 
 def wired_in(code: str, nodes: list[str]) -> Suspected:

@@ -50,7 +50,7 @@ class Options:
     ] = "ensemble"
     effort: Annotated[
         str,
-        Setting(str, "thorough adds probes and, with --images, tests pairs of classes", choices=EFFORTS, group=_SCAN),
+        Setting(str, "with --images, thorough also tests each pair of classes", choices=EFFORTS, group=_SCAN),
     ] = "default"
     seed: Annotated[int, Setting(int, "the same seed gives the same numbers", group=_SCAN)] = 0
     device: Annotated[str, Setting(str, "auto, cpu, cuda or cuda:N", group=_SCAN)] = "auto"

@@ -40,7 +40,7 @@ class ClassResult:
     margin: float | None = None
     gamma_p: float | None = None
     p_value: float | None = None
-    probes: dict[str, float] | None = None  # how far the class stands above the others in each signal, like a z score
+    probes: dict[str, float] | None = None  # each signal's z score, against the classes of clean models
     screened_out: bool = False  # among very many classes: it had only a short search, and ranked too low for more
 
 

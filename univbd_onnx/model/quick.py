@@ -1,4 +1,4 @@
-"""A faster and slightly inexact program, which only steers the search. Statistics come from the exact one."""
+"""A faster and slightly inexact program, for the search and its readings. Margins come from onnxruntime."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
