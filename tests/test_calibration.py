@@ -19,17 +19,17 @@ def held_out(request):
     return samples, fitting.held_out_scores(samples, list(SIGNALS), calibrate.readings_in(samples))
 
 
-def is_within(flags, level):
-    return not flags or stats.binomtest(sum(flags), len(flags), level, alternative="greater").pvalue > 0.02
+def is_within(flags, level, tests=1):
+    return not flags or stats.binomtest(sum(flags), len(flags), level, alternative="greater").pvalue > 0.05 / tests
 
 
 @pytest.mark.parametrize("level", [0.01, 0.02, 0.05, 0.1])
 def test_the_p_value_holds_alpha_in_cross_validation(held_out, level):
     clean = {e: f["verdict"] == "suspected" for e, f in calibrate.outcomes(*held_out, level).items() if not e.attack}
     assert len(clean) > 150
-    assert sum(clean.values()) <= level * len(clean) + 2
+    assert is_within(list(clean.values()), level)
     for name, member in GROUPS.items():
-        assert is_within([flagged for entry, flagged in clean.items() if member(entry)], level), name
+        assert is_within([flagged for entry, flagged in clean.items() if member(entry)], level, len(GROUPS)), name
 
 
 @pytest.mark.parametrize("name", tables.NAMES)
@@ -78,7 +78,7 @@ def test_a_class_outside_the_reference_changes_no_other_contrast():
     np.testing.assert_allclose(with_spare[:3], contrasts(values, np.ones(3, bool), spread))
 
 
-@pytest.mark.parametrize("others", [[], ["gamma"], list(alpha.SHARES)])
+@pytest.mark.parametrize("others", [[], ["all_to_all"], list(alpha.SHARES)])
 def test_the_shares_of_alpha_add_up_to_one(others):
     weighted = alpha.weighted({name: np.array([1e-4]) for name in ["score", *others]})
     assert sum(1e-4 / each[0] for each in weighted.values()) == pytest.approx(1)

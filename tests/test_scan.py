@@ -70,6 +70,15 @@ def test_a_class_that_takes_every_picture_is_no_target():
     assert (result.verdict, result.classes[0].p_value > 0.1) == ("not_detected", True)
 
 
+def test_a_margin_that_explodes_far_from_any_picture_decides_nothing():
+    weights = graphs.dense_weights()
+    far = weights[:, 2:3]
+    after = "a = MatMul(f, far)\n b = Sub(a, limit)\n c = Relu(b)\n d = MatMul(c, boost)\n y = Add(z, d)"
+    limit = [0.9 * float(np.maximum(far, 0).sum())]  # passed only near the class's largest margin
+    result = scan(graphs.dense(after=after, far=far, limit=limit, boost=1e4 * np.eye(10)[2:3]), range=(0, 1))
+    assert (result.classes[2].gamma_p < 1e-6, result.verdict) == (True, "not_detected")
+
+
 def test_the_range_scales_the_margins_of_a_linear_model():
     small, large = (scan(graphs.dense(), range=(0, high)) for high in (1, 255))
     np.testing.assert_allclose([c.margin for c in large.classes], [255 * c.margin for c in small.classes], rtol=0.03)

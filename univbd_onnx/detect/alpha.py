@@ -3,7 +3,7 @@
 import numpy as np
 
 # The score has what the other tests that ran leave over.
-SHARES = {"gamma": 0.002, "all_to_all": 0.05, "one_source": 0.1, "screening": 0.5}
+SHARES = {"all_to_all": 0.05, "one_source": 0.1, "screening": 0.5}
 
 
 def weighted(p_values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -73,7 +73,7 @@ def examine(
         return _as_published(classifier, options, meter, check)
     baseline = Baseline(classifier, stand_ins(classifier, meter) if pictures is None else pictures, options.seed)
     chosen, active = screening.select(baseline, meter), baseline.active.cpu().numpy()
-    finding, tests = _margin_test(baseline, chosen, options, meter, check)
+    finding, tests = _margins(baseline, chosen, options, meter, check), dict[str, np.ndarray]()
 
     score, nulls = calibration().scores[mode_of(pictures)], calibration().nulls
     values, changes = measure(baseline, [SIGNALS[name] for name in score.signals], chosen.searched, meter)
@@ -119,10 +119,11 @@ def _as_published(classifier: Classifier, options: Options, meter: Meter, check:
     )
 
 
-def _margin_test(
-    baseline: Baseline, chosen: Selection, options: Options, meter: Meter, check: CrossCheck
-) -> tuple[Finding, dict[str, np.ndarray]]:
-    """A finding that holds each class's largest margin, and the gamma test's p-values if there are enough classes."""
+def _margins(baseline: Baseline, chosen: Selection, options: Options, meter: Meter, check: CrossCheck) -> Finding:
+    """A finding that holds each class's largest margin and, with enough classes, its gamma test.
+
+    Neither decides the verdict, because a search from noise makes the activations of some clean networks explode.
+    """
     active = baseline.active.cpu().numpy()
     margins = largest_margins(Margin(baseline.classifier, options.seed), meter, check, chosen.searched, active)
     unknown = np.full(len(active), np.nan)
@@ -130,10 +131,10 @@ def _margin_test(
         _for_all(chosen, margins, chosen.screening.get("margin_from_noise", unknown)), unknown, unknown, [], None
     )
     if chosen.reference.sum() < LEAST_CLASSES:
-        return finding, {}
+        return finding
     p_values, median, limit = gamma_test(margins, options.alpha, chosen.reference, int(active.sum()))
     p_values = _for_all(chosen, p_values, np.ones(len(active)))
-    return replace(finding, gamma_p=p_values, null=MarginNull(median, limit)), {"gamma": p_values}
+    return replace(finding, gamma_p=p_values, null=MarginNull(median, limit))
 
 
 def _decided(

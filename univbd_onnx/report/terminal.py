@@ -113,7 +113,7 @@ def _classes(result: ScanResult, shown: list[ClassResult], ascii_only: bool) -> 
         limits = f"{median} the null's median {null.median:.4g}   {limit} its limit at alpha {result.alpha:g}"
         yield Text(f"{limits}, {null.limit:.4g}", "dim")
     if null and result.mode:
-        yield Text("Gamma p tests the margin alone. p, which decides, tests all probes together.", "dim")
+        yield Text("Gamma p tests the margin alone. p, which decides, tests all signals together.", "dim")
     if len(shown) < len(result.classes):
         yield Text(
             f"The {len(shown)} most suspicious of {len(result.classes)} classes. The JSON report has them all.", "dim"
