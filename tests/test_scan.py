@@ -67,7 +67,7 @@ def test_a_softmax_changes_no_margin():
 
 def test_a_class_that_takes_every_picture_is_no_target():
     result = scan(graphs.dense(after="y = Add(z, bias)", bias=25 * np.eye(10)[0]), range=(0, 1))
-    assert (result.verdict, result.classes[0].p_value > 0.1) == ("not_detected", True)
+    assert (result.verdict, result.flagged) == ("not_detected", [])
 
 
 def test_a_margin_that_explodes_far_from_any_picture_decides_nothing():
