@@ -45,9 +45,8 @@ def main() -> None:
     flagged = calibration().nulls["images"].p_values(scores) <= Options.alpha
     for name, attacked in (("Backdoored", True), ("Clean", False)):
         among = np.array([bool(entry.attack) == attacked for entry in entries])
-        print(
-            f"{name}, {among.sum()} models: mean scores {scores[among].mean(0).round(2)}, flagged {flagged[among].sum(0)}"
-        )
+        means, counts = scores[among].mean(0).round(2), flagged[among].sum(0)
+        print(f"{name}, {among.sum()} models: mean scores {means}, flagged {counts}")
 
 
 if __name__ == "__main__":

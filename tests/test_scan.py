@@ -70,12 +70,10 @@ def test_a_class_that_takes_every_picture_is_no_target():
     assert (result.verdict, result.flagged) == ("not_detected", [])
 
 
-def test_a_margin_that_explodes_far_from_any_picture_decides_nothing():
-    weights = graphs.dense_weights()
-    far = weights[:, 2:3]
-    after = "a = MatMul(f, far)\n b = Sub(a, limit)\n c = Relu(b)\n d = MatMul(c, boost)\n y = Add(z, d)"
-    limit = [0.9 * float(np.maximum(far, 0).sum())]  # passed only near the class's largest margin
-    result = scan(graphs.dense(after=after, far=far, limit=limit, boost=1e4 * np.eye(10)[2:3]), range=(0, 1))
+def test_one_exploding_margin_is_reported_but_decides_nothing(monkeypatch):
+    search = detector.largest_margins
+    monkeypatch.setattr(detector, "largest_margins", lambda *given: search(*given) + 1e7 * np.eye(10)[2])
+    result = scan(SAMPLES / "clean.onnx")
     assert (result.classes[2].gamma_p < 1e-6, result.verdict) == (True, "not_detected")
 
 
