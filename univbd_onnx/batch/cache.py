@@ -36,7 +36,8 @@ def tool_digest() -> str:
     """The code that decides a result: the package's own files, and the versions of the libraries that it runs on."""
     package = Path(__file__).parents[1]
     libraries = [(name, each.version) for name in _LIBRARIES for each in metadata.distributions(name=name)]
-    return f"{__version__} {digest_of(sorted([*package.rglob('*.py'), *package.rglob('*.json')]))} {libraries}"
+    own = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".json", ".csv", ".jpg"))
+    return f"{__version__} {digest_of(own)} {libraries}"
 
 
 class Cache:
