@@ -110,8 +110,7 @@ class Baseline:
                 f"Testing that class needs {_LEAST_OTHERS} of other classes.",
                 "Give --images pictures of every class, and check the input range.",
             )
-        judges = min(len(others) // 2, HELD_OUT)
-        return Task(target, others[judges:], others[torch.arange(HELD_OUT) % judges])
+        return Task(target, *split_pictures(others))
 
     def _summaries(self, sampled: list[Tensor], pixels: Tensor) -> list[Tensor]:
         """The logits, and for each layer its mean over the positions followed by some of the positions."""
@@ -140,6 +139,12 @@ class Baseline:
         weights[:, self.active] = drawn - drawn.mean(1, keepdim=True)
         parts = zip(*(each.split(batch_size(self.model)) for each in (activations[:count], weights)), strict=True)
         return torch.cat([self._gradient(layer, *part) for part in parts]).square().mean((0, 1)).sqrt()
+
+
+def split_pictures(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The pictures to fit a change on, and those that judge it. At most half judge, repeated if they are too few."""
+    judges = min(len(indices) // 2, HELD_OUT)
+    return indices[judges:], indices[torch.arange(HELD_OUT) % judges]
 
 
 def active_classes(logits: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from univbd_onnx.detect.baseline import HELD_OUT, Baseline, Task
+from univbd_onnx.detect.baseline import Baseline, Task, split_pictures
 from univbd_onnx.detect.signals import patch, patterns
 from univbd_onnx.detect.signals.signal import Fitted
 
@@ -32,8 +32,7 @@ class Sources:
         self.held_out: dict[int, Tensor] = {}
         self.fitted_on: dict[int, Tensor] = {}
         for index, found in members.items():
-            judges = min(len(found) // 2, HELD_OUT)
-            self.held_out[index], self.fitted_on[index] = found[torch.arange(HELD_OUT) % judges], found[judges:]
+            self.fitted_on[index], self.held_out[index] = split_pictures(found)
 
     def pair(self, source: int, target: int) -> Task:
         return Task(target, self.fitted_on[source], self.held_out[source])
