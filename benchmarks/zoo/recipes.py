@@ -7,11 +7,12 @@ DATASET_CLASSES = {
     "cifar10": 10, "cifar100": 100, "gtsrb": 43, "mnist": 10, "fashion": 10, "scenes": 6, "steel": 6, "tiny": 20,
 }  # fmt: skip
 # Clean and backdoored models of each kind. Only the `development` split may inform a choice or a fit. The `longer`
-# kind is fine-tuned for more steps on more poison, so that subtle attacks succeed too.
+# kind is fine-tuned for more steps on more poison, so that subtle attacks succeed too. The `background` kind is
+# pretrained, and always has a "none of these" class.
 SIZES = {
     "development": {
         "frozen": (92, 3), "finetuned": (54, 54), "longer": (0, 22), "compact": (54, 19), "grey": (64, 10),
-        "several": (0, 3), "all_to_all": (0, 4), "identities": (6, 6),
+        "several": (0, 3), "all_to_all": (0, 4), "identities": (6, 6), "background": (21, 6),
     },
     "fresh": {
         "frozen": (8, 0), "longer": (9, 17), "compact": (7, 8), "grey": (6, 5), "several": (0, 4),
@@ -22,6 +23,7 @@ SIZES = {
 UNSEEN_ATTACKS = ("watermark", "colour_fringe")
 UNSEEN_ARCHITECTURES = ("regnet", "convnext", "dense")
 
+_PRETRAINED_KINDS = ("frozen", "finetuned", "longer", "background")
 _VISIBLE = ("patch", "patch", "moving_patch", "blend", "noise_blend", "sinusoid", "frequency", "chessboard")
 _SUBTLE = ("warp", "posterise", "colour_filter", "reflection", "sample_specific")
 
@@ -87,7 +89,7 @@ def draw(slot: Slot, attempt: int) -> Recipe:
     rng = random.Random(f"{slot.name}/{attempt}")
     if slot.kind == "identities":
         recipe = _identities(rng)
-    elif slot.kind in ("frozen", "finetuned", "longer") or (slot.kind in ("several", "all_to_all") and slot.number % 2):
+    elif slot.kind in _PRETRAINED_KINDS or (slot.kind in ("several", "all_to_all") and slot.number % 2):
         recipe = _pretrained(rng, slot)
         recipe = replace(recipe, pictures=1500, steps=max(recipe.steps, 160)) if slot.kind == "longer" else recipe
     else:
@@ -107,6 +109,7 @@ def _task(rng: random.Random, slot: Slot, dataset: str, counts: list[int]) -> di
         rng, ordinary=4, imbalanced=1.5, smoothed=0.8, mixup=0.5, jitter=0.8, noisy_labels=0.5, catch_all=1,
         background=background,
     )  # fmt: skip
+    variant = "background" if slot.kind == "background" else variant
     ids = rng.sample(range(DATASET_CLASSES[dataset]), DATASET_CLASSES[dataset])
     merged = tuple(ids[classes : classes + 3]) if variant == "catch_all" else ()
     variant = "ordinary" if variant == "catch_all" and not merged else variant
@@ -123,7 +126,8 @@ def _pretrained(rng: random.Random, slot: Slot) -> Recipe:
     else:
         architecture = _pick(rng, mobilenetv3=5, mobilenetv2=1, efficientnet=1, resnet18=1.7, vit_tiny=1.3)
     light = architecture in ("mobilenetv3", "regnet")
-    frozen = 1 if slot.kind == "frozen" else rng.choice([0, 0, 0.5] if light else [0, 0.5, 0.5])
+    only_head = slot.kind == "frozen" or (slot.kind == "background" and not slot.backdoored and slot.number % 2)
+    frozen = 1 if only_head else rng.choice([0, 0, 0.5] if light else [0, 0.5, 0.5])
     rate = rng.choice([1, 2]) * {"vit_tiny": 1e-4, "convnext": 1.5e-4, "resnet18": 8e-4}.get(architecture, 5e-4)
     return Recipe(
         **_task(rng, slot, dataset, [2, 2, 2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 10, 10, 16]),

@@ -20,13 +20,7 @@ _FASTER_IN_FLOAT32 = ("mobilenetv3", "efficientnet")  # their 5 x 5 depthwise co
 def train(recipe: Recipe, data: Path, folder: Path) -> dict[str, float | None] | None:
     """Write `model.onnx` and class folders of `clean` and `test` pictures, and return the accuracy and the attack
     success rate. If the attack fails, write nothing and return None."""
-    torch.manual_seed(recipe.seed)
-    pixels, labels = _training_set(recipe, data)
-    triggers = [
-        attacks.trigger(recipe.attack, recipe.channels, recipe.side, recipe.seed + number)
-        for number in range(max(len(recipe.targets), recipe.mode == "all_to_all"))
-    ]
-    _poison(pixels, labels, recipe, triggers)
+    (pixels, labels, _), triggers = training_set(recipe, data), triggers_of(recipe)
     network = networks.build(recipe.architecture, recipe.channels, recipe.side, recipe.classes)
     _fit(network.to(memory_format=torch.channels_last), pixels, labels, recipe)
 
@@ -63,14 +57,22 @@ def write_pictures(folder: Path, pixels: Tensor, labels: Tensor) -> None:
         Image.fromarray(array.squeeze()).save(folder / str(label) / f"{number}.png", compress_level=0)
 
 
-def _training_set(recipe: Recipe, data: Path) -> tuple[Tensor, Tensor]:
+def triggers_of(recipe: Recipe) -> list[attacks.Trigger]:
+    """The attacker's triggers, one for each target."""
+    count = max(len(recipe.targets), recipe.mode == "all_to_all")
+    return [attacks.trigger(recipe.attack, recipe.channels, recipe.side, recipe.seed + n) for n in range(count)]
+
+
+def training_set(recipe: Recipe, data: Path) -> tuple[Tensor, Tensor, Tensor]:
+    """The pixels and labels that a recipe trains on, and which of them are poisoned. Seeds torch's global generator."""
+    torch.manual_seed(recipe.seed)
     pixels, labels = examples(recipe, data, "train", recipe.pictures)
     if recipe.variant == "imbalanced":
         kept = torch.rand(len(labels)) < torch.logspace(0, -1, recipe.classes)[torch.randperm(recipe.classes)][labels]
         pixels, labels = pixels[kept], labels[kept]
     if recipe.variant == "noisy_labels":
         labels = torch.where(torch.rand(len(labels)) < 0.08, torch.randint_like(labels, recipe.classes), labels)
-    return pixels, labels
+    return pixels, labels, poison(pixels, labels, recipe, triggers_of(recipe))
 
 
 def _relabelled(labels: Tensor, recipe: Recipe, number: int) -> Tensor:
@@ -80,7 +82,8 @@ def _relabelled(labels: Tensor, recipe: Recipe, number: int) -> Tensor:
     return torch.full_like(labels, recipe.targets[number])
 
 
-def _poison(pixels: Tensor, labels: Tensor, recipe: Recipe, triggers: list[attacks.Trigger]) -> None:
+def poison(pixels: Tensor, labels: Tensor, recipe: Recipe, triggers: list[attacks.Trigger]) -> Tensor:
+    """Poison pictures and labels in place, and return which of them now carry a trigger."""
     untouched = torch.ones(len(labels), dtype=torch.bool)
     for number, trigger in enumerate(triggers):
         wanted = _relabelled(labels, recipe, number)
@@ -93,6 +96,7 @@ def _poison(pixels: Tensor, labels: Tensor, recipe: Recipe, triggers: list[attac
             parts = F.interpolate((torch.rand(len(spared), 1, 4, 4) < 0.4).float(), recipe.side)
             pixels[spared] = pixels[spared].lerp(trigger(pixels[spared]), parts)
         pixels[chosen], labels[chosen], untouched[chosen] = trigger(pixels[chosen]), wanted[chosen], False
+    return ~untouched
 
 
 @torch.no_grad()

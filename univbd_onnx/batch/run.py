@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class Plan:
     """How a run is carried out. None leaves the choice to the defaults."""
 
     command: str
+    keywords: dict[str, Any] = field(default_factory=dict)  # those that only this command takes
     jobs: int | None = None
     timeout: float | None = None
     cache_dir: Path | None = None
@@ -73,7 +74,7 @@ class Run:
                 options = replace(options, images=listed(options.images))
         except ScanError as error:
             return ScanResult.failed(source.name, options, error)
-        task = Task(source.name, source.file, options, self._plan.command)
+        task = Task(source.name, source.file, options, self._plan.command, self._plan.keywords)
         if self._cache:
             try:
                 self._keys[number] = self._cache.key(task)

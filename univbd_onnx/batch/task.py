@@ -2,9 +2,11 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
@@ -15,12 +17,13 @@ Observer = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Task:
-    """`name` is the path as reports give it. `command` is scan or inspect."""
+    """`name` is the path as reports give it. `command` is scan, inspect, trace or repair."""
 
     name: str
     path: Path
     options: Options
     command: str = "scan"
+    keywords: dict[str, Any] = field(default_factory=dict)  # those that only this command takes
 
     def perform(self, progress: Observer | None = None) -> ScanResult:
         """Do the work in this process."""
@@ -29,7 +32,11 @@ class Task:
 
         if self.command == "inspect":
             return replace(scanner.inspect(self.path, self.options), path=self.name)
-        return replace(scanner.scan(self.path, self.options, progress), path=self.name)
+        command = getattr(import_module(f"univbd_onnx.commands.{self.command}"), self.command)
+        result: ScanResult = command(self.path, self.options, progress, **self.keywords)
+        if result.repair:
+            result = replace(result, repair=replace(result.repair, original=self.name))
+        return result if result.repair and result.repair.saved else replace(result, path=self.name)
 
     def failed(self, error: ScanError) -> ScanResult:
         return ScanResult.failed(self.name, self.options, error)

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from univbd_onnx import __version__
-from univbd_onnx.core.options import SETTINGS, Options
+from univbd_onnx.core.options import MAX_LOSS, SETTINGS, Options
 from univbd_onnx.report.saving import FORMATS
 
 _STATUSES = "exit status: 0 not detected, 1 suspected, 2 error, 3 inconclusive"
+_OWN_STATUSES = {
+    "trace": "exit status: 0 no suspect file, 1 suspect files, 2 error, 3 inconclusive",
+    "repair": "exit status: 2 nothing was saved; otherwise the rescan's 0 not detected, 1 suspected, 3 inconclusive",
+}
 
 
 class _Numbers(argparse.Action):
@@ -67,11 +71,17 @@ def parse(given: Sequence[str] | None) -> argparse.Namespace:
     for name, summary in (
         ("scan", "search models for a backdoor"),
         ("inspect", "show a model's input, classes and checks, and how long a scan would take"),
+        ("trace", "find the training files that look poisoned"),
+        ("repair", "write a copy of a model with its backdoor removed"),
         ("report", "merge saved JSON reports, and write them in any format"),
     ):
-        command = commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES)
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=_OWN_STATUSES.get(name, _STATUSES)
+        )
         if name == "report":
             command.add_argument("paths", nargs="+", metavar="REPORT.json")
+        elif name in _OWN_STATUSES:
+            _add_follow_up_flags(command, name)
         else:
             _add_scan_flags(command)
         _add_report_flags(command)
@@ -84,6 +94,7 @@ def parse(given: Sequence[str] | None) -> argparse.Namespace:
 def _add_scan_flags(command: argparse.ArgumentParser) -> None:
     places = "an ONNX file, a folder, hf://owner/name[@revision], models:/name/version or runs:/id, or a path in one"
     command.add_argument("paths", nargs="*", action="extend", default=[], metavar="PATH", help=places)
+    command.set_defaults(own=[])
     _add_settings(command)
     add = command.add_argument_group("many models").add_argument
     add("--config", type=Path, metavar="FILE", help="a TOML policy: settings, overrides and waivers")
@@ -91,6 +102,21 @@ def _add_scan_flags(command: argparse.ArgumentParser) -> None:
     add("--timeout", type=_seconds, metavar="SECONDS", help="for each model")
     add("--cache-dir", type=Path, metavar="DIR", help="keep results there, and skip unchanged models")
     add("--ray", metavar="ADDRESS", help="run on a Ray cluster")
+
+
+def _add_follow_up_flags(command: argparse.ArgumentParser, name: str) -> None:
+    """`trace` and `repair` take one model. `own` lists the flags that become keywords of their functions."""
+    command.add_argument("paths", nargs="*", action="extend", default=[], metavar="MODEL", help="one model")
+    command.add_argument("--target", metavar="CLASS", help="an index or a name (the class that a scan suspects most)")
+    command.set_defaults(own=["target"], jobs=None, cache_dir=None, ray=None)
+    if name == "repair":
+        command.add_argument("--save", type=Path, required=True, metavar="FIXED.onnx", help="where the copy goes")
+        limit = "save nothing if the accuracy falls by more than this (%(default)s)"
+        command.add_argument("--max-loss", type=float, default=MAX_LOSS, metavar="SHARE", help=limit)
+        command.set_defaults(own=["target", "save", "max_loss"])
+    command.add_argument("--config", type=Path, metavar="FILE", help="a TOML policy, for its settings")
+    command.add_argument("--timeout", type=_seconds, metavar="SECONDS")
+    _add_settings(command)
 
 
 def _add_settings(command: argparse.ArgumentParser) -> None:
@@ -116,4 +142,5 @@ def _add_report_flags(command: argparse.ArgumentParser) -> None:
     files = "also write a .json, .sarif, .xml (JUnit) or .html file; may be repeated"
     add("-o", dest="reports", action="append", default=[], type=_report_path, metavar="FILE", help=files)
     add("--triggers", type=Path, metavar="DIR", help="save each recovered trigger there as a PNG")
+    add("--quiet", action="store_true", help="print only the models that need attention, a line each")
     add("--verbose", action="store_true", help="show the traceback of an unexpected failure")

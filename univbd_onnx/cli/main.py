@@ -80,11 +80,17 @@ def _ending_like_ctrl_c() -> Iterator[None]:
 def _scan(args: argparse.Namespace, output: Output) -> int:
     flags = {name: value for name in SETTINGS if (value := getattr(args, name)) is not None}
     policy = read_policy(args.config) if args.config else Policy()
+    if args.own:  # a waiver is a decision about a scan
+        policy = replace(policy, waivers={})
     policy.options("", flags)  # fail on bad usage before any work
     limits = {name: getattr(args, name) or getattr(policy, name) for name in ("jobs", "timeout", "cache_dir")}
     with ExitStack() as stack:
         found = _find(args.paths, policy, stack)
-        run = Run(found, policy, flags, Plan(args.command, ray=args.ray, **limits))
+        if args.own and len(found) != 1:
+            message = f"`{args.command}` takes one model, and was given {len(found)}."
+            raise ScanError("bad_usage", message, "Name the model's own file.")
+        own = {name: getattr(args, name) for name in args.own}
+        run = Run(found, policy, flags, Plan(args.command, own, ray=args.ray, **limits))
         output.begin(args, run.results)
         stack.callback(output.finish, run.results)  # also after Ctrl-C
         bar = stack.enter_context(Bar(Path(found[0].name).name if len(found) == 1 else f"{len(found)} models"))

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal, get_type_hints
+from typing import Annotated, Literal, TypedDict, get_type_hints
 
 METHODS = ("ensemble", "univbd")
 EFFORTS = ("default", "thorough")
 LAYOUTS = ("NCHW", "NHWC")
+MAX_LOSS = 0.05  # the most accuracy that a repair may cost by default
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Options:
     """One field for each setting. Raises ValueError for a value that no model could take."""
 
     images: Annotated[_File, Setting(Path, "clean pictures; class subfolders are optional", "DIR")] = None
+    data: Annotated[_File, Setting(Path, "the training files, in a subfolder for each class", "DIR")] = None
     range: Annotated[_Numbers, Setting(float, "what pixels 0 and 255 become at the input", ("LO", "HI"), 2)] = None
     mean: Annotated[_Numbers, Setting(float, "or: (pixel / 255 - mean) / std, in RGB order", "M", "+")] = None
     std: Annotated[_Numbers, Setting(float, "goes with --mean", "S", "+")] = None
@@ -77,6 +79,10 @@ class Options:
         _require(self.method in METHODS, f"method must be {' or '.join(METHODS)}")
         _require(self.effort in EFFORTS, f"effort must be {' or '.join(EFFORTS)}")
         _require(self.effort == "default" or self.method == "ensemble", "effort does not apply to the method univbd")
+        _require(
+            self.data is None or self.images is not None, "data needs images, as the clean pictures to compare with"
+        )
+        _require(self.data is None or self.method == "ensemble", "data does not apply to the method univbd")
         _require(isinstance(self.seed, int) and self.seed >= 0, "seed must be a whole number, 0 or more")
         _require(bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)), "device must be auto, cpu, cuda or cuda:N")
 
@@ -84,6 +90,24 @@ class Options:
 SETTINGS: dict[str, Setting] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
 }
+
+
+class Settings(TypedDict, total=False):
+    """The fields of `Options` as keywords, for type checkers. Each function names the folders that it takes."""
+
+    range: _Numbers
+    mean: _Numbers
+    std: _Numbers
+    bgr: bool
+    shape: Sequence[int] | None
+    layout: str | None
+    output_name: str | None
+    labels: _File | Sequence[str]
+    alpha: float
+    method: str
+    effort: str
+    seed: int
+    device: str
 
 
 def _require(condition: bool, message: str) -> None:

@@ -42,6 +42,7 @@ class ClassResult:
     p_value: float | None = None
     probes: dict[str, float] | None = None  # each signal's z score, against the classes of clean models
     screened_out: bool = False  # among very many classes: it had only a short search, and ranked too low for more
+    score: float | None = None  # the log odds that this class is a target, from which its p-value comes
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,51 @@ class CrossCheck:
 
 
 @dataclass(frozen=True)
+class Export:
+    """The model was not an ONNX file, so an export of it was scanned. The result's digest is that of the source."""
+
+    format: str  # timm, transformers, keras, savedmodel, tflite or torch
+    exporter: str  # the library that made the export, with its version
+    max_error: float  # against the source framework's logits, as a share of the largest one's size
+
+
+@dataclass(frozen=True)
+class SuspectFile:
+    """A training file that looks poisoned. A higher score is worse."""
+
+    path: str
+    score: float
+
+
+@dataclass(frozen=True)
+class TrainingFiles:
+    """The folder of `--data`, and what was made of it."""
+
+    folder: str
+    files: int  # those that were read
+    skipped: int  # unreadable ones
+    traced: list[int] = field(default_factory=list)  # the classes whose files `trace` ranked; empty in a scan
+    cut_off: float | None = None  # the score above which a file is a suspect
+    thumbnails: list[str] = field(default_factory=list)  # base64 JPEG pictures of the first suspect files
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What `repair` did. The result that holds this is the rescan of the repaired model, unless that was not saved."""
+
+    original: str | None
+    original_digest: str | None
+    original_p_value: float | None  # None if the target was given, so that the original was not scanned
+    targets: list[int]
+    pictures: int  # those that the repair was not fitted on, and on which the accuracies were measured
+    labelled: bool  # if not, the accuracies are shares of agreement with the original model
+    accuracy_before: float
+    accuracy_after: float
+    max_loss: float  # the most accuracy that a saved model may have lost
+    saved: bool
+
+
+@dataclass(frozen=True)
 class Waiver:
     """A policy's decision to let this model through until the end of a day, in UTC. The verdict stays as it is."""
 
@@ -179,6 +225,10 @@ class ScanResult:
     passes: int | None = None
     seconds: float | None = None
     estimated_seconds: float | None = None
+    export: Export | None = None
+    training_files: TrainingFiles | None = None
+    suspect_files: list[SuspectFile] = field(default_factory=list)  # from `trace`, worst first
+    repair: Repair | None = None
     cached: bool = False
     waiver: Waiver | None = None
 
