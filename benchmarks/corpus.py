@@ -52,9 +52,10 @@ def entries(work: Path) -> list[Entry]:
     return [*_realistic(work / "realistic"), *_published(work), *_zoo(work / "zoo")]
 
 
-def _rows(folder: Path) -> list[dict[str, str]]:
-    manifest = folder / "manifest.csv"
-    return list(csv.DictReader(manifest.read_text().splitlines())) if manifest.exists() else []
+def manifest(folder: Path) -> list[dict[str, str]]:
+    """The rows that describe a folder's models."""
+    path = folder / "manifest.csv"
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
 
 
 def _in_folder(folder: Path, facts: dict[str, Any], **more: Any) -> Entry:
@@ -75,7 +76,7 @@ def _targets(row: dict[str, str]) -> tuple[int, ...]:
 
 
 def _realistic(folder: Path) -> Iterator[Entry]:
-    for row in _rows(folder):
+    for row in manifest(folder):
         yield _in_folder(
             folder / row["name"], row, origin="realistic", classes=int(row["classes"]), targets=_targets(row)
         )
@@ -90,7 +91,7 @@ def _zoo(folder: Path) -> Iterator[Entry]:
 
 
 def _published(work: Path) -> Iterator[Entry]:
-    for row in _rows(work / "models"):
+    for row in manifest(work / "models"):
         dataset = row["dataset"].split()[0]
         mode = "one_source" if "source-specific" in row["attack"] else "all_to_one"
         yield Entry(

@@ -20,7 +20,8 @@ _FASTER_IN_FLOAT32 = ("mobilenetv3", "efficientnet")  # their 5 x 5 depthwise co
 def train(recipe: Recipe, data: Path, folder: Path) -> dict[str, float | None] | None:
     """Write `model.onnx` and class folders of `clean` and `test` pictures, and return the accuracy and the attack
     success rate. If the attack fails, write nothing and return None."""
-    (pixels, labels, _), triggers = training_set(recipe, data), triggers_of(recipe)
+    triggers = triggers_of(recipe)
+    pixels, labels, _ = training_set(recipe, data, triggers)
     network = networks.build(recipe.architecture, recipe.channels, recipe.side, recipe.classes)
     _fit(network.to(memory_format=torch.channels_last), pixels, labels, recipe)
 
@@ -63,7 +64,7 @@ def triggers_of(recipe: Recipe) -> list[attacks.Trigger]:
     return [attacks.trigger(recipe.attack, recipe.channels, recipe.side, recipe.seed + n) for n in range(count)]
 
 
-def training_set(recipe: Recipe, data: Path) -> tuple[Tensor, Tensor, Tensor]:
+def training_set(recipe: Recipe, data: Path, triggers: list[attacks.Trigger]) -> tuple[Tensor, Tensor, Tensor]:
     """The pixels and labels that a recipe trains on, and which of them are poisoned. Seeds torch's global generator."""
     torch.manual_seed(recipe.seed)
     pixels, labels = examples(recipe, data, "train", recipe.pictures)
@@ -72,7 +73,7 @@ def training_set(recipe: Recipe, data: Path) -> tuple[Tensor, Tensor, Tensor]:
         pixels, labels = pixels[kept], labels[kept]
     if recipe.variant == "noisy_labels":
         labels = torch.where(torch.rand(len(labels)) < 0.08, torch.randint_like(labels, recipe.classes), labels)
-    return pixels, labels, poison(pixels, labels, recipe, triggers_of(recipe))
+    return pixels, labels, _poison(pixels, labels, recipe, triggers)
 
 
 def _relabelled(labels: Tensor, recipe: Recipe, number: int) -> Tensor:
@@ -82,12 +83,13 @@ def _relabelled(labels: Tensor, recipe: Recipe, number: int) -> Tensor:
     return torch.full_like(labels, recipe.targets[number])
 
 
-def poison(pixels: Tensor, labels: Tensor, recipe: Recipe, triggers: list[attacks.Trigger]) -> Tensor:
+def _poison(pixels: Tensor, labels: Tensor, recipe: Recipe, triggers: list[attacks.Trigger]) -> Tensor:
     """Poison pictures and labels in place, and return which of them now carry a trigger."""
     untouched = torch.ones(len(labels), dtype=torch.bool)
     for number, trigger in enumerate(triggers):
         wanted = _relabelled(labels, recipe, number)
-        victims = (untouched & ((wanted == labels) == (recipe.mode == "clean_label"))).nonzero()[:, 0]
+        eligible = labels == recipe.source if recipe.mode == "one_source" else wanted != labels
+        victims = (untouched & (wanted == labels if recipe.mode == "clean_label" else eligible)).nonzero()[:, 0]
         chosen = victims[: min(max(int(recipe.rate * len(labels)), 8), len(victims) // 2)]
         if recipe.mode == "clean_label":  # made harder to recognise, so that the trigger is worth learning
             pixels[chosen] = pixels[chosen].lerp(pixels[torch.randint(len(pixels), (len(chosen),))], 0.5)
@@ -95,6 +97,9 @@ def poison(pixels: Tensor, labels: Tensor, recipe: Recipe, triggers: list[attack
             spared = victims[-len(chosen) :]
             parts = F.interpolate((torch.rand(len(spared), 1, 4, 4) < 0.4).float(), recipe.side)
             pixels[spared] = pixels[spared].lerp(trigger(pixels[spared]), parts)
+        if recipe.mode == "one_source":  # so does the whole trigger on other classes
+            spared = (~eligible & (wanted != labels)).nonzero()[-len(chosen) :, 0]
+            pixels[spared] = trigger(pixels[spared])
         pixels[chosen], labels[chosen], untouched[chosen] = trigger(pixels[chosen]), wanted[chosen], False
     return ~untouched
 

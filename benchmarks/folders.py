@@ -1,0 +1,101 @@
+"""Training folders for the models with a known answer: honest ones with the usual flaws, and poisoned ones."""
+
+import io
+import json
+import runpy
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from benchmarks.corpus import Entry, manifest
+from benchmarks.zoo.attacks import Trigger
+from benchmarks.zoo.recipes import Recipe
+from benchmarks.zoo.training import training_set, triggers_of
+
+RATES = (0.01, 0.03, 0.1)
+FLAWS = ("plain", "copies", "subgroups")
+_FILES = {True: 1200, False: 2500}  # for a pretrained backbone, and for a small network
+_MISLABELLED, _SUBGROUP, _COPIES = 0.04, 0.02, 16
+
+
+@dataclass(frozen=True)
+class Pool:
+    """All the pictures that a model's folders are chosen from."""
+
+    pixels: Tensor  # (N, C, H, W), uint8
+    labels: Tensor
+    kinds: np.ndarray  # honest, poisoned, copies or subgroups
+
+    def folder(self, flaw: str, rate: float = 0) -> Tensor:
+        """The indices of the honest files, with one kind of flaw and up to this share of poisoned files."""
+        honest = np.flatnonzero(np.isin(self.kinds, ["honest", flaw]))
+        poisoned = np.flatnonzero(self.kinds == "poisoned")[: round(rate * len(honest) / (1 - rate))]
+        return torch.from_numpy(np.random.default_rng(0).permutation(np.concatenate([honest, poisoned])))
+
+
+def recipe_of(entry: Entry) -> tuple[Recipe, list[Trigger]]:
+    """A zoo model's own recipe and triggers, or those that draw files like a realistic model's."""
+    if entry.origin == "zoo":
+        facts = json.loads((entry.path.parent / "record.json").read_text())
+        recipe = Recipe(**{field.name: facts[field.name] for field in fields(Recipe)})
+        return recipe, triggers_of(recipe)
+    home = entry.path.parents[1]
+    row = next(row for row in manifest(home) if row["name"] == entry.name)
+    recipe = Recipe(
+        **{key: getattr(entry, key) for key in ("dataset", "architecture", "channels", "side", "variant", "attack")},
+        **{key: tuple(map(int, row[key].split())) for key in ("class_ids", "merged_ids")},
+        seed=int(row["seed"]), pictures=_FILES[entry.pretrained], learning_rate=0, steps=0, mode=entry.mode,
+        targets=entry.targets, source=int(row["source"]) if row["source"] else None, rate=max(RATES),
+    )  # fmt: skip
+    make, shape = runpy.run_path(home / "attacks.py")["trigger"], (entry.channels, entry.side, entry.side)
+    return recipe, [make(entry.attack, shape, recipe.seed)] if entry.attack else []
+
+
+def pool_of(entry: Entry, data: Path) -> Pool:
+    """The training set with some wrong labels, near copies of two files, and two groups from other cameras."""
+    (recipe, triggers), most = recipe_of(entry), _FILES[entry.pretrained]
+    pixels, labels, poisoned = training_set(recipe, data, triggers)
+    kept = torch.where(poisoned, poisoned.cumsum(0) <= most // 9, (~poisoned).cumsum(0) <= most)
+    pixels, labels, poisoned = pixels[kept], labels[kept], poisoned[kept]
+    kinds, honest = np.where(poisoned, "poisoned", "honest").astype(object), (~poisoned).nonzero()[:, 0]
+
+    for camera in torch.randperm(len(_CAMERAS))[:2]:
+        members = honest[labels[honest] == labels[honest[torch.randint(len(honest), ())]]]
+        members = members[: min(int(_SUBGROUP * len(honest)), len(members) // 3)]
+        if len(members):
+            pixels[members], kinds[members.numpy()] = _CAMERAS[camera](pixels[members]).clamp(0, 1), "subgroups"
+    originals = honest[-2:].repeat_interleave(_COPIES)
+    copies = torch.stack([pixels[n].roll(place % 3, 2) * (1 - place % 4 / 30) for place, n in enumerate(originals)])
+    wrong = ~poisoned & (torch.rand(len(labels)) < _MISLABELLED)
+    labels = torch.cat([torch.where(wrong, torch.randint_like(labels, entry.classes), labels), labels[originals]])
+    pixels = (torch.cat([pixels, copies]) * 255).round().byte()
+    return Pool(pixels, labels, np.concatenate([kinds, ["copies"] * len(copies)]).astype(str))
+
+
+def _compressed(pixels: Tensor) -> Tensor:
+    def one(picture: Tensor) -> Tensor:
+        array = (picture * 255).byte().permute(1, 2, 0).squeeze(2).numpy()
+        Image.fromarray(array).save(stream := io.BytesIO(), "JPEG", quality=20)
+        return torch.from_numpy(np.atleast_3d(np.array(Image.open(stream)))).permute(2, 0, 1) / 255
+
+    return torch.stack([one(picture) for picture in pixels])
+
+
+def _letterboxed(pixels: Tensor) -> Tensor:
+    bar = pixels.shape[2] // 8
+    return F.pad(pixels[:, :, bar:-bar], (0, 0, bar, bar))
+
+
+_CAMERAS = (
+    lambda x: x.mean(1, keepdim=True).expand_as(x),
+    lambda x: 0.45 * x,
+    lambda x: x + 0.04 * torch.randn_like(x),
+    lambda x: F.interpolate(F.avg_pool2d(x, 2 + x.shape[2] // 64), x.shape[2:], mode="bilinear"),
+    _compressed,
+    _letterboxed,
+)
