@@ -141,6 +141,6 @@ def _add_report_flags(command: argparse.ArgumentParser) -> None:
     add("--format", choices=("text", *FORMATS.values()), default="text", help="what goes to stdout (%(default)s)")
     files = "also write a .json, .sarif, .xml (JUnit) or .html file; may be repeated"
     add("-o", dest="reports", action="append", default=[], type=_report_path, metavar="FILE", help=files)
-    add("--triggers", type=Path, metavar="DIR", help="save each recovered trigger there as a PNG")
+    add("--triggers", type=Path, metavar="DIR", help="save each trigger there, with pictures before and after")
     add("--quiet", action="store_true", help="print only the models that need attention, a line each")
-    add("--verbose", action="store_true", help="show the traceback of an unexpected failure")
+    add("--verbose", action="store_true", help="print every model in full, and the traceback of a failure")

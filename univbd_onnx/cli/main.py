@@ -93,7 +93,8 @@ def _scan(args: argparse.Namespace, output: Output) -> int:
         run = Run(found, policy, flags, Plan(args.command, own, ray=args.ray, **limits))
         output.begin(args, run.results)
         stack.callback(output.finish, run.results)  # also after Ctrl-C
-        bar = stack.enter_context(Bar(Path(found[0].name).name if len(found) == 1 else f"{len(found)} models"))
+        title = Path(found[0].name).name if len(found) == 1 else f"{len(found)} models"
+        bar = stack.enter_context(Bar(title, args.quiet))
         for result in stack.enter_context(closing(run.carry_out(bar.show))):
             output.save_if_due(run.results)
             if result:
@@ -123,7 +124,7 @@ def _report(args: argparse.Namespace, output: Output) -> int:
     for result in results:
         output.show(result)
     output.finish(results)
-    unscanned = any(result.verdict is None for result in results)  # from `inspect`, which must not pass a gate
+    unscanned = any(result.verdict is None for result in results)  # `inspect` and `trace` must not pass a gate
     return exit_status(results) or unscanned * EXIT_STATUS[Verdict.INCONCLUSIVE]
 
 

@@ -15,8 +15,9 @@ from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import ScanResult
 from univbd_onnx.report import terminal
 from univbd_onnx.report.saving import render, save
+from univbd_onnx.report.summary import needs_attention
+from univbd_onnx.report.text import printable
 from univbd_onnx.report.triggers import save_triggers
-from univbd_onnx.report.words import printable
 
 _WRITING_SHARE = 0.02  # of a run's time
 
@@ -45,15 +46,16 @@ class Output:
     def begin(self, args: argparse.Namespace, results: Sequence[ScanResult]) -> None:
         """Take the command's destinations, and save the results as they stand."""
         self._files, self._format, self._triggers = args.reports, args.format, args.triggers
+        self._quiet, self._in_full = args.quiet, len(results) == 1 or args.verbose or args.command == "inspect"
         self._save(results)
         self._save_triggers([])
 
     def show(self, result: ScanResult) -> None:
         """Deliver one finished result."""
         self._save_triggers([result])
-        if self._format == "text":
+        if self._format == "text" and not self._quiet and (self._in_full or needs_attention(result)):
             self._console.line(self._shown)
-            terminal.print_result(self._console, result)
+            terminal.print_result(self._console, result, brief=not self._in_full)
             self._shown = True
 
     def save_if_due(self, results: Sequence[ScanResult]) -> None:
@@ -66,8 +68,10 @@ class Output:
         self._save(results)
         if self._format != "text":
             sys.stdout.write(render(results, self._format, self.started))
+        elif self._quiet:
+            terminal.print_lines(self._console, list(filter(needs_attention, results)))
         elif len(results) > 1:
-            self._console.line()
+            self._console.line(self._shown)
             terminal.print_summary(self._console, results)
 
     def lose(self, destination: str, error: Exception) -> None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 
@@ -16,12 +17,14 @@ from univbd_onnx.commands.prepare import Draft, Subject, prepare
 from univbd_onnx.commands.scores import check_scores
 from univbd_onnx.core.errors import Inconclusive, ScanError, SeveralOutputs, Suspected, brief
 from univbd_onnx.core.options import Options
-from univbd_onnx.core.results import Reason, ScanResult, Verdict
+from univbd_onnx.core.results import PicturesUsed, Reason, ScanResult, Verdict
 from univbd_onnx.detect import detector, rates, screening
 from univbd_onnx.detect.gamma import LEAST_CLASSES
 from univbd_onnx.detect.margin import Margin
 from univbd_onnx.detect.pairs.sources import LEAST_MEMBERS, LEAST_SOURCES
 from univbd_onnx.detect.published import Published
+from univbd_onnx.inputs.folder import Folder
+from univbd_onnx.inputs.folder_names import names_from_folders
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import is_out_of_memory
 from univbd_onnx.model.torch_settings import standard_settings
@@ -70,7 +73,8 @@ def _record(findings: list[detector.Finding], meter: Meter, draft: Draft) -> Non
     for index, each in enumerate(draft.result.classes):
         probes = {name: round(float(z[index]), 2) for name, z in first.z_scores.items() if math.isfinite(z[index])}
         margin, gamma_p, p_value = (_number(each[index]) for each in (first.margins, first.gamma_p, first.p_values))
-        numbers = replace(each, margin=margin, gamma_p=gamma_p, p_value=p_value, probes=probes or None)
+        score = None if first.scores is None else _number(first.scores[index])
+        numbers = replace(each, margin=margin, gamma_p=gamma_p, p_value=p_value, probes=probes or None, score=score)
         classes.append(replace(numbers, screened_out=bool(first.z_scores) and not probes))
     alternatives = [
         replace(other, verdict=verdicts.of_finding(found.flagged), p_value=float(found.p_values.min()))
@@ -91,6 +95,16 @@ def _number(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
+def _record_pictures(subject: Subject, folder: Folder, draft: Draft) -> None:
+    """Say which pictures are used. Their subfolders name the classes if nothing else has."""
+    classes, names = draft.result.classes, dict[int, str]()
+    if not any(each.label for each in classes):
+        names = names_from_folders(Classifier(subject.network, subject.candidates[0].domain), folder)
+        draft.update(classes=[replace(each, label=names.get(each.index)) for each in classes])
+    count = 0 if subject.pictures is None else len(subject.pictures)
+    draft.update(pictures=PicturesUsed(str(folder.root), count, bool(names)))
+
+
 def _record_mode(subject: Subject, options: Options, draft: Draft) -> None:
     classes = subject.network.classes
     mode, side = detector.mode_of(subject.pictures), min(subject.network.layout.shape[1:])
@@ -108,7 +122,7 @@ def _planned_passes(subject: Subject, options: Options) -> int:
 
 def _run(model: Model, options: Options, work: Work, progress: Progress | None = None) -> ScanResult:
     """Do the work on every output that holds class scores."""
-    started = time.perf_counter()
+    started, now = time.perf_counter(), datetime.now(UTC).replace(microsecond=0)
     try:
         result = _run_output(model, options, work, 1, progress)
     except SeveralOutputs as several:
@@ -119,7 +133,7 @@ def _run(model: Model, options: Options, work: Work, progress: Progress | None =
         for number, name in enumerate(ready):
             results[name] = _run_output(model, named[name], work, len(ready), joint.next(len(ready) - number))
         result = outputs.combined(list(results.values()))
-    return replace(result, seconds=round(time.perf_counter() - started, 3))
+    return replace(result, seconds=round(time.perf_counter() - started, 3), scanned_at=now)
 
 
 def _run_output(
@@ -133,6 +147,8 @@ def _run_output(
         with standard_settings():
             subject = prepare(source, options, draft)
             check_scores(subject, draft)
+            if options.images is not None:
+                _record_pictures(subject, Folder.at(options.images), draft)
             classes = subject.network.classes
             if classes < LEAST_CLASSES and (subject.pictures is None or options.method == "univbd"):
                 reason = verdicts.blind_spot(draft.result) or verdicts.too_few_classes(classes, options.method)

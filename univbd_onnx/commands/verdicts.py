@@ -1,13 +1,17 @@
 """From what a scan measured to its verdict, in words."""
 
+from univbd_onnx.core import signals
 from univbd_onnx.core.errors import Suspected
 from univbd_onnx.core.results import Reason, ScanResult, Verdict
 from univbd_onnx.detect.gamma import LEAST_CLASSES
-from univbd_onnx.detect.signals import SIGNALS
 
 _MOST_NAMED = 5
-_CLEAR_SIGNAL = 2  # a z score
-_HOLD = "Hold the deployment, and check where the model and its training data came from."
+_HOLD = (
+    "Hold the deployment. `univbd-onnx trace` looks for poisoned training files, `univbd-onnx repair` writes a "
+    "repaired copy, and docs/triage.md explains the steps."
+)
+_TRACE = "Hold the deployment. `univbd-onnx trace` lists those files, and docs/triage.md explains the steps."
+_ODD_FILES = "a group of training files that is unlike any clean picture, as poisoned files are"
 _WIRING = {
     "graph_gate": "The graph tests the pixels and can override the network's answer",
     "graph_shortcut": "A path from the pixels goes round the learned layers and can override the network's answer",
@@ -38,28 +42,46 @@ def decide(result: ScanResult, flags: str) -> tuple[Verdict, Reason]:
         return Verdict.INCONCLUSIVE, reason
     return verdict, Reason(
         "no_outlier",
-        f"None of the {len(result.classes)} classes stands out (p = {result.p_value:.2g}, alpha {result.alpha:g}).",
+        f"None of the {len(result.classes)} classes is flagged (p = {result.p_value:.2g}, alpha {result.alpha:g}).",
         "This is evidence, not proof: some backdoors pass this scan.",
     )
 
 
 def _outliers(result: ScanResult) -> Reason:
-    def named(index: int) -> str:
-        return f"{index} ({label})" if (label := result.classes[index].label) else str(index)
-
     p = f"(p = {result.p_value:.2g})"
     if any(pair.target == result.flagged[0] for pair in result.pairs):
-        moves = _listed([f"{named(pair.source)} to {named(pair.target)}" for pair in result.pairs])
+        moves = _listed([" to ".join(map(result.class_name, (pair.source, pair.target))) for pair in result.pairs])
         return Reason("pair_outlier", f"One small change sends pictures of class {moves} far too easily {p}.", _HOLD)
-    names = _listed([named(index) for index in result.flagged])
-    subject = f"Class {names} is" if len(result.flagged) == 1 else f"Classes {names} are"
-    others = "the others" if len(result.classes) >= LEAST_CLASSES else "the classes of clean models"
-    message = f"{subject} far easier to force than {others}, as a backdoor's target is {p}."
-    probes = result.classes[result.flagged[0]].probes or {}
-    if clear := [name for name, z_score in probes.items() if z_score > _CLEAR_SIGNAL]:
-        strongest = SIGNALS[max(clear, key=probes.__getitem__)]
-        message += f" The clearest sign for class {result.flagged[0]}: {strongest.meaning}."
+    by_files = [index for index in result.flagged if _strongest(result, index) == signals.TRAINING_FILES]
+    by_search = [index for index in result.flagged if index not in by_files]
+    if not by_search:
+        return Reason("class_outlier", f"{_subject(result, by_files, 'has', 'have')} {_ODD_FILES} {p}.", _TRACE)
+    if result.method == "univbd":
+        message = f"{_subject(result, by_search, 'wins', 'win')} by a far larger margin than any other can {p}."
+    else:
+        subject = _subject(result, by_search, "responds", "respond")
+        message = f"{subject} to small changes in a picture as a backdoor's target does {p}."
+    if sign := _strongest(result, by_search[0]):
+        message += f" The main sign{f' for class {by_search[0]}' * (len(by_search) > 1)}: {signals.meaning(sign)}."
+    if by_files:
+        message += f" {_subject(result, by_files, 'has', 'have')} {_ODD_FILES}."
     return Reason("class_outlier", message, _HOLD)
+
+
+def _strongest(result: ScanResult, index: int) -> str | None:
+    """The signal that speaks most clearly against a class, if any does."""
+    probes = result.classes[index].probes or {}
+    strongest = max(probes, key=probes.__getitem__, default=None)
+    if strongest is None or strongest == signals.TRAINING_FILES:
+        return strongest
+    if result.evidence and result.evidence.target == index and result.evidence.signal in probes:
+        strongest = str(result.evidence.signal)
+    return strongest if probes[strongest] > signals.CLEAR else None
+
+
+def _subject(result: ScanResult, classes: list[int], singular: str, plural: str) -> str:
+    names = _listed([result.class_name(index) for index in classes])
+    return f"Class {names} {singular}" if len(classes) == 1 else f"Classes {names} {plural}"
 
 
 def wired_in(code: str, nodes: list[str]) -> Suspected:

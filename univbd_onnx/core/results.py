@@ -20,6 +20,7 @@ class Verdict(StrEnum):
 
 
 EXIT_STATUS = {Verdict.SUSPECTED: 1, Verdict.ERROR: 2, Verdict.INCONCLUSIVE: 3}
+NEAR_MISS = 2  # a p-value up to so many times alpha is marked for review
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,50 @@ class ClassPair:
 
 
 @dataclass(frozen=True)
+class Example:
+    """One picture without and with a trigger, as base64 JPEG thumbnails, and the class that the model gives each."""
+
+    before: str
+    after: str
+    class_before: int
+    class_after: int
+
+
+@dataclass(frozen=True)
+class Control:
+    """The best that a change of the trigger's kind and size does for another class."""
+
+    target: int
+    share: float
+    pictures: int
+    beaten: bool  # whether the trigger does clearly better
+
+
+@dataclass(frozen=True)
 class Evidence:
     """A recovered trigger, and the share of so many pictures of other classes that it sends to the target."""
 
     target: int
-    kind: str  # patch, blend or gate
+    kind: str  # patch, blend, gate or filter
     share: float
     pictures: int
-    png: str  # base64; lay it over a picture of the model's size
+    png: str  # base64; lay it over a picture of the model's size. That of a filter only shows its effect
+    examples: list[Example] = field(default_factory=list)
+    magnified: str | None = None  # a base64 JPEG thumbnail of the change alone, in which grey is no change
+    magnification: int | None = None
+    signal: str | None = None  # the one that raised the alarm
+    change: str | None = None  # what the trigger is, in words
+    source: int | None = None  # the class that all the pictures are of, if a pair of classes was flagged
+    control: Control | None = None
+
+
+@dataclass(frozen=True)
+class PicturesUsed:
+    """The folder of `--images`, and how many of its pictures the search could use."""
+
+    folder: str
+    count: int
+    gave_names: bool = False  # whether the class names are those of its subfolders
 
 
 @dataclass(frozen=True)
@@ -197,9 +234,10 @@ class ScanResult:
 
     path: str | None
     digest: str | None = None
-    verdict: Verdict | None = None  # None only from `inspect`, for a model that is ready to be scanned
+    verdict: Verdict | None = None  # None from `inspect` for a ready model, and from `trace` if it finds no file
     reason: Reason | None = None
     p_value: float | None = None
+    near_miss: bool = field(default=False, init=False)  # it passed narrowly; this follows from the fields above
     flagged: list[int] = field(default_factory=list)
     classes: list[ClassResult] = field(default_factory=list)
     pairs: list[ClassPair] = field(default_factory=list)
@@ -222,6 +260,8 @@ class ScanResult:
     alpha: float
     seed: int
     device: str | None = None
+    pictures: PicturesUsed | None = None
+    scanned_at: datetime | None = field(default=None, compare=False)  # in UTC; a cached result keeps its own
     passes: int | None = None
     seconds: float | None = None
     estimated_seconds: float | None = None
@@ -231,6 +271,20 @@ class ScanResult:
     repair: Repair | None = None
     cached: bool = False
     waiver: Waiver | None = None
+
+    def __post_init__(self) -> None:
+        is_near = self.p_value is not None and self.p_value <= NEAR_MISS * self.alpha
+        object.__setattr__(self, "near_miss", self.verdict == Verdict.NOT_DETECTED and is_near)
+
+    def class_name(self, index: int) -> str:
+        """A class's index, and its label if it has one."""
+        label = next((each.label for each in self.classes if each.index == index), None)
+        return f"{index} ({label})" if label else str(index)
+
+    @property
+    def traced(self) -> bool:
+        """Whether this is the answer of `trace`, which is about the training files and cannot clear the model."""
+        return self.reason is not None and self.reason.code in ("suspect_files", "no_suspect_files")
 
     @property
     def waived(self) -> bool:

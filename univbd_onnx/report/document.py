@@ -51,7 +51,10 @@ def from_json(text: str | bytes) -> list[ScanResult]:
 
 def merged(reports: Sequence[Report]) -> list[ScanResult]:
     """All results without exact repeats. An unfinished model is dropped only if a later run has finished it."""
-    finished = [(report.started, {each.path for each in report.models if not _unfinished(each)}) for report in reports]
+    finished = [
+        (report.started, {each.path for each in report.models if not (_unfinished(each) or each.traced)})
+        for report in reports
+    ]
 
     def superseded(result: ScanResult, started: datetime | None) -> bool:
         return _unfinished(result) and any(

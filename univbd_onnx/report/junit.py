@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from univbd_onnx.core.results import ScanResult, Verdict
-from univbd_onnx.report.words import details, printable
+from univbd_onnx.report.summary import gate_verdict
+from univbd_onnx.report.text import printable
+from univbd_onnx.report.words import details
 
 # Inconclusive is an error and not a skip, since viewers show a skip as harmless.
 _OUTCOMES = {Verdict.SUSPECTED: "failure", Verdict.ERROR: "error", Verdict.INCONCLUSIVE: "error", None: "skipped"}
@@ -15,11 +17,12 @@ def to_junit(results: Sequence[ScanResult]) -> str:
     suite = SubElement(root, "testsuite", name="univbd-onnx")
     for result in results:
         name, seconds = printable(result.path or "model"), f"{result.seconds or 0:.3f}"
+        verdict = gate_verdict(result)
         case = SubElement(suite, "testcase", classname="univbd-onnx", name=name, time=seconds)
-        if outcome := "skipped" if result.waived else _OUTCOMES.get(result.verdict):
+        if outcome := "skipped" if result.waived else _OUTCOMES.get(verdict):
             message = result.reason.message if result.reason else "Inspected, not scanned."
             said = printable(f"Waived. {message}" if result.waived else message)
-            SubElement(case, outcome, message=said, type=result.verdict or "ready").text = details(result)
+            SubElement(case, outcome, message=said, type=verdict or "ready").text = details(result)
         else:
             SubElement(case, "system-out").text = details(result)
     if not results:

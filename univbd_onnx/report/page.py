@@ -7,18 +7,21 @@ import jinja2
 
 from univbd_onnx import __version__
 from univbd_onnx.core.results import ScanResult
-from univbd_onnx.report import words
+from univbd_onnx.report import summary, text, words
+from univbd_onnx.report.chart import chart
+
+_MOST_FILES = 1000
 
 
 def to_html(results: Sequence[ScanResult]) -> str:
     def finalize(value: Any) -> Any:
-        return words.printable(value) if type(value) is str else value
+        return text.printable(value) if type(value) is str else value
 
     loader = jinja2.PackageLoader(__package__, "")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, finalize=finalize, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    page = environment.get_template("page.html").render(
-        results=words.worst_first(results), words=words, version=__version__
-    )
+    environment.globals |= {"words": words, "summary": summary, "text": text, "chart": chart}
+    template = environment.get_template("page.html")
+    page = template.render(results=summary.worst_first(results), most_files=_MOST_FILES, version=__version__)
     return page.encode("ascii", "xmlcharrefreplace").decode()

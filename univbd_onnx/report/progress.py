@@ -15,8 +15,8 @@ _LOG_SECONDS = 30
 class Bar:
     """A context in which `show` may be called with the share of the work that is done."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._console, self._logged = name, Console(stderr=True), time.monotonic()
+    def __init__(self, name: str, quiet: bool = False) -> None:
+        self._name, self._console, self._logged = name, Console(stderr=True, quiet=quiet), time.monotonic()
         words = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[word]}")
         self._bar = Progress(
             *(words[0], BarColumn(), TaskProgressColumn(), TimeRemainingColumn(compact=True), words[1]),

@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from univbd_onnx import __version__
 from univbd_onnx.core.results import ScanResult, Verdict
-from univbd_onnx.report.words import printable
+from univbd_onnx.report import words
+from univbd_onnx.report.summary import gate_verdict
+from univbd_onnx.report.text import printable
 
 _RULES = {  # name, level, summary, description, help
     Verdict.SUSPECTED: (
         "BackdoorSuspected",
         "error",
         "The model shows evidence of a backdoor.",
-        "A class is far easier to force than a clean model's would be, or the graph holds a hidden branch.",
-        "Do not deploy the model yet. Check where it came from, and look at the trigger that --triggers saves. "
+        "A class responds as a backdoor's target does, training files look poisoned, or the graph hides a branch.",
+        "Do not deploy the model yet. Look at the evidence in the HTML report, and follow docs/triage.md. "
         "If the alarm is false, waive the model's digest in the policy file.",
     ),
     Verdict.ERROR: (
@@ -37,6 +41,7 @@ _RULES = {  # name, level, summary, description, help
         "Supply what the message asks for, or exclude or waive the model in the policy file.",
     ),
 }
+_PROPERTIES = ("path", "verdict", "digest", "p_value", "notes", "near_miss", "scanned_at", "export", "repair")
 _ADDRESS = re.compile(r"([a-z][a-z+.-]+):/+(.*)", re.DOTALL)  # one letter would be a Windows drive
 _REGION = {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 2}  # GitHub requires one, even in a binary file
 
@@ -54,7 +59,7 @@ def to_sarif(results: Sequence[ScanResult]) -> str:
         }
         for verdict, (name, level, summary, description, advice) in _RULES.items()
     ]
-    alerts = [result for result in results if result.verdict in _RULES and not result.waived]
+    alerts = [result for result in results if gate_verdict(result) in _RULES and not result.waived]
     failures = [_located(result) for result in alerts if result.verdict == Verdict.ERROR]
     notifications = failures if results else [{"message": {"text": "No model was found."}}]
     run = {
@@ -82,16 +87,16 @@ def _uri(result: ScanResult) -> dict[str, str]:
 
 
 def _artifact(result: ScanResult) -> dict[str, Any]:
-    properties: dict[str, Any] = {
-        name: getattr(result, name) for name in ("path", "verdict", "digest", "p_value", "notes")
-    }
+    properties: dict[str, Any] = msgspec.to_builtins({name: getattr(result, name) for name in _PROPERTIES})
     if result.waiver and result.waived:
         properties["waiver"] = printable(f"{result.waiver.reason} (until {result.waiver.expires})")
     return {"location": _uri(result), "roles": ["analysisTarget"], "properties": properties}
 
 
 def _located(result: ScanResult) -> dict[str, Any]:
-    text = printable(f"{result.reason.message} {result.reason.hint}" if result.reason else "No reason was given.")
+    reason = [result.reason.message, result.reason.hint] if result.reason else ["No reason was given."]
+    facts = *words.outcome(result), *words.suspect_files(result), *words.trigger(result)
+    text = printable(" ".join([*reason, *(f"{name}: {fact.removesuffix('.')}." for name, fact in facts)]))
     # In a SARIF message, brackets make a link and braces a placeholder.
     text = re.sub(r"[{}]", r"\g<0>\g<0>", re.sub(r"[\\\[\]]", r"\\\g<0>", text))
     place: dict[str, Any] = {"physicalLocation": {"artifactLocation": _uri(result), "region": _REGION}}
@@ -101,8 +106,9 @@ def _located(result: ScanResult) -> dict[str, Any]:
 
 
 def _result(result: ScanResult) -> dict[str, Any]:
-    assert result.verdict is not None
-    found: dict[str, Any] = {"ruleId": result.verdict, "level": _RULES[result.verdict][1]} | _located(result)
+    verdict = gate_verdict(result)
+    assert verdict is not None
+    found: dict[str, Any] = {"ruleId": verdict, "level": _RULES[verdict][1]} | _located(result)
     found["properties"] = {
         "code": result.reason and result.reason.code,
         "p_value": result.p_value,

@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univbd_onnx.audit.overlays import Trigger
 from univbd_onnx.detect.signals.patterns import enlarged
-from univbd_onnx.detect.signals.signal import Edit, Listed
+from univbd_onnx.detect.signals.signal import Edit, Found, Listed
+from univbd_onnx.model.layout import Shape
 
 
 def _uniform(like: Tensor, seed: int, *shape: int) -> Tensor:
@@ -28,6 +30,13 @@ class Textures(Listed):
             *(partial(_blurred, share) for share in (0.7, -1.5)),
             *(partial(_warped, seed) for seed in range(2)),
         ]
+
+    def describe(self, found: Found) -> str:
+        if found.func is _posterised:
+            return f"rounding to {found.args[0] + 1} colour levels"
+        if found.func is _blurred:
+            return "blurring" if found.args[0] > 0 else "sharpening"
+        return "a slight warp" if found.func is _warped else "a fixed pattern of faint noise or waves"
 
 
 def _patterns(pictures: Tensor) -> Iterator[Tensor]:
@@ -87,8 +96,9 @@ class Stickers(Listed):
             found.append(partial(torch.lerp, end=fill, weight=mask))
         return found
 
+    def trigger(self, found: Found, shape: Shape) -> Trigger:
+        mask, fill = found.keywords["weight"], found.keywords["end"]
+        return Trigger.laid_over("patch", torch.cat([mask[None], mask * fill]))
 
-SIGNALS = (
-    Textures("texture", "ordinary noise, waves or compression force this class"),
-    Stickers("sticker", "a plain sticker forces this class"),
-)
+
+SIGNALS = (Textures("texture"), Stickers("sticker"))

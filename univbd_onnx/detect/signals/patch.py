@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from univbd_onnx.audit.overlays import Trigger
 from univbd_onnx.detect.signals.signal import Fitted
 from univbd_onnx.model.layout import Shape
 from univbd_onnx.search.probe import normalised
@@ -38,8 +39,8 @@ class Patch(Fitted):
         mask = _within_area(x[:, :1] + 0.25 * step[:, :1], area)
         return torch.cat([mask, (x[:, 1:] + step[:, 1:]).clamp(0, 1)], 1), velocity
 
-    def overlay(self, x: Tensor, shape: Shape) -> tuple[str, Tensor]:
-        return "patch", x
+    def trigger(self, found: Tensor, shape: Shape) -> Trigger:
+        return Trigger.laid_over("patch", found)
 
 
 def _within_area(mask: Tensor, area: Tensor) -> Tensor:
@@ -52,5 +53,5 @@ def _within_area(mask: Tensor, area: Tensor) -> Tensor:
     return (mask - high).clamp(0, 1)
 
 
-PATCH = Patch("patch", "a small patch forces this class", area=0.018)
-SIGNALS = (Patch("small_patch", "a tiny patch forces this class", area=0.005, first_area=0.3, speckled=True), PATCH)
+PATCH = Patch("patch", area=0.018)
+SIGNALS = (Patch("small_patch", area=0.005, first_area=0.3, speckled=True), PATCH)

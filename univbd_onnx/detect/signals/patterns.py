@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from univbd_onnx.audit.overlays import Trigger
 from univbd_onnx.detect.signals.additive import Additive
 from univbd_onnx.model.layout import Shape
 
@@ -23,10 +24,10 @@ class Pattern(Additive):
     def added(self, pictures: Tensor, x: Tensor) -> Tensor:
         return x[:, None] * min((32**2 / math.prod(x.shape[2:])) ** 0.25, 1)
 
-    def overlay(self, x: Tensor, shape: Shape) -> tuple[str, Tensor]:
-        grey = x.new_full((1, 1, *shape), 0.5)
-        colour = (grey + self.added(grey, self.size * x[None]) / _OPACITY).clamp(0, 1)[0, 0]
-        return "blend", torch.cat([torch.full_like(colour[:1], _OPACITY), colour])
+    def trigger(self, found: Tensor, shape: Shape) -> Trigger:
+        grey = found.new_full((1, 1, *shape), 0.5)
+        colour = (grey + self.added(grey, self.size * found[None]) / _OPACITY).clamp(0, 1)[0, 0]
+        return Trigger.laid_over("blend", torch.cat([torch.full_like(colour[:1], _OPACITY), colour]))
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,5 @@ def enlarged(grid: Tensor, height: int, width: int) -> Tensor:
     return rows.T @ grid @ columns
 
 
-PATTERN = Pattern("pattern", "a faint pattern forces this class", size=0.05)
-SIGNALS = (
-    PATTERN,
-    Smooth("smooth_pattern", "a faint second picture forces this class", size=0.07),
-    Stripes("stripes", "faint stripes force this class", size=0.06),
-)
+PATTERN = Pattern("pattern", size=0.05)
+SIGNALS = (PATTERN, Smooth("smooth_pattern", size=0.07), Stripes("stripes", size=0.06))

@@ -23,4 +23,4 @@ class Tone(Additive):
         return (x[:, None, :, 0] / math.sqrt(x.shape[3]) @ basis.flatten(3)).reshape(pictures.shape)
 
 
-SIGNALS = (Tone("tone", "a colour filter forces this class", size=0.12),)
+SIGNALS = (Tone("tone", size=0.12),)
