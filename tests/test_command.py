@@ -46,9 +46,9 @@ def test_the_backdoored_sample_exits_with_1(tmp_path):
     assert "Class 8 (ship)" in lines[1]
     assert max(map(len, lines[1:])) <= 80
     assert "\x1b" not in done.stdout
-    assert all(word in done.stdout for word in ("truck", "0..1", "Cross-check", "Evidence", "Measured", "Not tested"))
+    assert all(word in done.stdout for word in ("truck", "0..1", "Cross-check", "Control", "Measured", "Not tested"))
     assert json.loads((tmp_path / "report.json").read_text())["models"][0]["flagged"] == [8]
-    assert [path.name[-10:] for path in (tmp_path / "triggers").iterdir()] == ["class8.png"]
+    assert [path.name[-10:] for path in (tmp_path / "triggers").rglob("*.png")] == ["class8.png"] * 2
 
 
 def test_the_clean_sample_exits_with_0_on_an_ascii_terminal():
@@ -56,7 +56,7 @@ def test_the_clean_sample_exits_with_0_on_an_ascii_terminal():
     assert done.returncode == 0
     assert done.stdout.startswith("NO BACKDOOR DETECTED")
     assert "safe" not in done.stdout.lower()
-    assert "###" in done.stdout
+    assert done.stdout.count("|") == 10
 
 
 def test_json_has_every_key_whatever_the_verdict(tmp_path):
@@ -123,8 +123,8 @@ def test_many_classes_show_the_most_suspicious(tmp_path, capsys):
     weights[:, 41] *= 6
     onnx.save(graphs.dense(w=weights), tmp_path / "m.onnx")
     assert call("scan", tmp_path / "m.onnx", "--range", 0, 1) == 1
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "█" in line]
-    assert (len(rows), rows[0][0], rows[0][-1]) == (10, "41", "flagged")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "│" in line]
+    assert (len(rows), rows[0][0], "flagged" in rows[0]) == (10, "41", True)
 
 
 def test_inspect_gives_no_verdict(capsys):

@@ -25,7 +25,7 @@ def test_backdoored_logits_beside_a_softmax_head_are_found(gives):
     result = scan(heads(SECOND + "y = Identity(z)", gives, graphs.backdoored), range=(0, 1))
     assert (result.verdict, result.output_name, result.flagged) == ("suspected", "y", [3])
     assert [(other.name, other.verdict) for other in result.other_outputs] == [("other", "not_detected")]
-    assert dict(facts(result))["Output"].startswith("y, 10 x logits")
+    assert dict(facts(result))["Output"].startswith("y: 10 classes, as logits")
     assert dict(facts(result))["Other output"].startswith("other: not detected")
 
 

@@ -54,7 +54,7 @@ def test_json_reads_back_whole_and_fits_the_published_schema(results):
     schema = json.loads((ROOT / "docs/report.schema.json").read_text())
     assert schema == document.schema()
     text = document.to_json(results)
-    assert document.from_json(text) == results
+    assert repr(document.from_json(text)) == repr(results)  # unlike ==, this compares the dates too
     for report in (text, OLD.read_text()):
         jsonschema.validate(json.loads(report), schema)
 
@@ -155,10 +155,10 @@ def test_the_page_in_a_browser(results, tmp_path):
         page.goto((tmp_path / "r.html").as_uri())
         assert len(events) == 1  # the page itself
         assert page.locator("#summary a").first.inner_text().startswith('<img src=x onerror="alert(1)">')
-        assert page.eval_on_selector_all("img", "all => all.map(each => each.naturalWidth)") == [32, 8]
+        assert page.eval_on_selector_all("img", "all => all.map(each => each.naturalWidth)") == [32] * 7 + [8] * 7
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         bars = [bar.bounding_box() for bar in page.locator("#model-1 rect").all()]
-        median = page.locator("#model-1 line.median").first.bounding_box()
-        assert bars[0]["width"] == max(bar["width"] for bar in bars) > median["x"] - bars[0]["x"] > 0
+        line = page.locator("#model-1 line").first.bounding_box()
+        assert [bar["x"] + bar["width"] > line["x"] + line["width"] for bar in bars] == [True] + [False] * 9
         page.click("#summary a >> text=gated.onnx")
         assert "Greater '<img" in page.locator(":target").inner_text()

@@ -5,6 +5,7 @@ import io
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ def backdoored():
 
 
 def test_the_public_names():
-    assert univbd_onnx.__all__ == ["ClassResult", "ScanResult", "Verdict", "inspect", "scan"]
+    assert univbd_onnx.__all__ == ["ClassResult", "ScanResult", "Verdict", "inspect", "repair", "scan", "trace"]
 
 
 def test_importing_the_package_and_its_command_does_not_import_torch():
@@ -39,6 +40,8 @@ def test_the_backdoored_sample(backdoored):
     assert (backdoored.verdict, backdoored.flagged, backdoored.classes[8].label) == ("suspected", [8], "ship")
     assert backdoored.p_value == backdoored.classes[8].p_value < 0.01
     assert backdoored.classes[8].probes["patch"] > 3
+    assert max(backdoored.classes, key=lambda each: each.score).index == 8
+    assert abs(datetime.now(UTC) - backdoored.scanned_at) < timedelta(hours=1)
 
 
 def test_the_recovered_trigger_works_on_other_pictures(backdoored):

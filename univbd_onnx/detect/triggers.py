@@ -18,7 +18,7 @@ from univbd_onnx.search.ascent import Meter
 
 _MOST_PICTURES = 40
 _CONTROLS = 2  # other classes whose changes are tried
-_LEAST_LEAD, _LEVEL = 0.3, 0.01
+_LEAST_LEAD, _LEVEL = 0.5, 0.01
 
 
 def for_class(baseline: Baseline, signal: Signal, found: dict[int, Found], target: int, others: list[int]) -> Evidence:
@@ -38,7 +38,7 @@ def for_pair(baseline: Baseline, sources: Sources, pair: ClassPair, flagged: lis
     nearest = baseline.logits[task.held_out].mean(0).argsort(descending=True).tolist()
     others = [index for index in nearest if baseline.active[index] and index not in taken][:_CONTROLS]
     tasks = [sources.pair(pair.source, other) for other in others]
-    fitted = next(fit(baseline, [best], tasks, meter))[1] if tasks else []
+    fitted: Iterable[Tensor] = next(fit(baseline, [best], tasks, meter))[1] if tasks else []
     controls = ((each, best.trigger(x, baseline.classifier.shape)) for each, x in zip(tasks, fitted, strict=True))
     return _controlled(baseline, replace(judged[best], source=pair.source), controls)
 

@@ -77,7 +77,7 @@ def _in_full(result: ScanResult, width: int, ascii_only: bool) -> Iterator[Rende
         yield from map(plain, (result.reason.message, result.reason.hint))
     drawn, has_examples = chart(result), result.evidence is not None and bool(result.evidence.examples)
     where = [("To see it", "add -o FILE.html or --triggers DIR, for pictures before and after")] * has_examples
-    blocks = (
+    blocks: tuple[list[RenderableType], ...] = (
         _grid([*words.outcome(result), *words.suspect_files(result)]),
         [_table(drawn, width, ascii_only), Text(drawn.legend, "dim")] if drawn else [],
         _grid([*words.signs(result), *words.trigger(result), *where]),

@@ -77,11 +77,14 @@ def trigger(result: ScanResult) -> Facts:
     sent = f"{change} sends {found.share:.0%} of {pictures} of {source} to class {result.class_name(found.target)}"
     yield "Evidence" if found.kind == "gate" or (control and control.beaten) else "Tried", sent
     if control:
-        rival = f"the same search sends {control.share:.0%} to class {result.class_name(control.target)}"
+        rival = (
+            f"for comparison, the same search sends {control.share:.0%} to class {result.class_name(control.target)}"
+        )
         if control.beaten:
-            yield "Control", f"{rival}, the easiest other class, so this trigger clearly stands out"
+            worth = "The change clearly beats that, which supports the alarm but does not prove a backdoor"
         else:
-            yield "Control", f"{rival}. The change does not clearly beat that, so it does not confirm a backdoor"
+            worth = "The change does not clearly beat that, so it does not confirm a backdoor"
+        yield "Control", f"{rival}. {worth}"
     elif found.kind != "gate":
         yield "Control", "none was run. Clean classes can often be forced too, so this does not confirm a backdoor"
 
@@ -113,7 +116,10 @@ def _repair(result: ScanResult, repair: Repair) -> Facts:
 def _inputs(result: ScanResult) -> Facts:
     if export := result.export:
         agreement = f"its logits are within {export.max_error:.1g} of the source's"
-        yield "Export", f"an ONNX export of this {export.format} model was scanned, by {export.exporter}; {agreement}"
+        yield (
+            "Export",
+            f"an ONNX export of this {export.format} model was scanned; {export.exporter} made it, and {agreement}",
+        )
     if pictures := result.pictures:
         names = ", whose subfolders name the classes" * pictures.gave_names
         yield "Pictures", f"{pictures.count or 'none'} from {pictures.folder}{names}"
