@@ -52,7 +52,9 @@ def test_every_family_gives_a_trigger_and_a_control(searched, name):
 def test_a_stickers_overlay_is_the_edit_itself():
     pictures = graphs.noise(2, 3, 32, 32)
     for edit in SIGNALS["sticker"].edits(pictures):
-        torch.testing.assert_close(SIGNALS["sticker"].trigger(edit, (3, 32, 32))(pictures), edit(pictures))
+        trigger = SIGNALS["sticker"].trigger(edit, (3, 32, 32))
+        assert trigger.overlay.shape == (4, 32, 32)
+        torch.testing.assert_close(trigger(pictures), edit(pictures))
 
 
 @pytest.mark.parametrize(("bright", "after"), [(0, [0, 0, 0]), (3, [1, 0, 0]), (10, [1, 1, 1])])

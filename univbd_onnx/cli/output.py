@@ -72,7 +72,7 @@ class Output:
             terminal.print_lines(self._console, list(filter(needs_attention, results)))
         elif len(results) > 1:
             self._console.line(self._shown)
-            terminal.print_summary(self._console, results)
+            terminal.print_summary(self._console, results, brief=not self._in_full)
 
     def lose(self, destination: str, error: Exception) -> None:
         """Say, once, that a destination cannot be written."""

@@ -27,9 +27,9 @@ def headline(result: ScanResult) -> str:
 def verdict_text(result: ScanResult) -> str:
     if result.traced and not result.verdict:
         return "traced only"
-    return (
-        "near miss" if result.near_miss else (result.verdict or "ready").replace("_", " ") + " (waived)" * result.waived
-    )
+    if result.near_miss:
+        return "near miss"
+    return (result.verdict or "ready").replace("_", " ") + " (waived)" * result.waived
 
 
 def gate_verdict(result: ScanResult) -> Verdict | None:
@@ -52,9 +52,8 @@ def finding(result: ScanResult) -> str:
 
 def leading_class(result: ScanResult) -> int | None:
     """The class with the smallest p-value."""
-    return min(((each.p_value, each.index) for each in result.classes if each.p_value is not None), default=(1, None))[
-        1
-    ]
+    p_values = {each.index: each.p_value for each in result.classes if each.p_value is not None}
+    return min(p_values, key=p_values.__getitem__, default=None)
 
 
 def needs_attention(result: ScanResult) -> bool:
@@ -72,9 +71,8 @@ def totals(results: Sequence[ScanResult]) -> Iterator[str]:
     """The count of each verdict, and how many alarms chance alone would raise."""
     counts, cached = Counter(map(verdict_text, worst_first(results))), sum(result.cached for result in results)
     listed = ", ".join(f"{count} {word}{'es' * (word == 'near miss' and count > 1)}" for word, count in counts.items())
-    yield f"{counted(len(results), 'model')}: {listed or 'none was found'}" + f"; {cached} from the cache" * (
-        cached > 0
-    )
+    kept = f"; {cached} from the cache" if cached else ""
+    yield f"{counted(len(results), 'model')}: {listed or 'none was found'}{kept}"
     if "near miss" in counts:
         yield "A near miss passes, but is worth a review."
     if len(results) > 1 and (alphas := [result.alpha for result in results if result.p_value is not None]):

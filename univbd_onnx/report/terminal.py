@@ -56,7 +56,7 @@ def print_lines(console: Console, results: Sequence[ScanResult], heading: bool =
         console.print(Text("  ").join(row), soft_wrap=True)
 
 
-def print_summary(console: Console, results: Sequence[ScanResult]) -> None:
+def print_summary(console: Console, results: Sequence[ScanResult], brief: bool) -> None:
     """A line for each model, the totals, and what to do about the suspected ones."""
     print_lines(console, results, heading=True)
     console.line()
@@ -65,7 +65,8 @@ def print_summary(console: Console, results: Sequence[ScanResult]) -> None:
     suspected = [each for each in results if each.verdict == Verdict.SUSPECTED and not each.waived]
     for hint in dict.fromkeys(each.reason.hint for each in suspected if each.reason):
         console.print(plain(hint))
-    console.print(Text("--verbose prints every model in full, and -o FILE.html also shows pictures.", "dim"))
+    if brief:
+        console.print(Text("--verbose prints every model in full, and -o FILE.html also shows pictures.", "dim"))
 
 
 def _style(result: ScanResult) -> str:
@@ -98,10 +99,8 @@ def _in_brief(result: ScanResult) -> Iterator[RenderableType]:
 
 
 def _grid(facts: Iterable[tuple[str, str]]) -> list[RenderableType]:
-    grid, last = (
-        Table.grid(Column(style="bold", no_wrap=True, min_width=12), Column(overflow="fold"), padding=(0, 1)),
-        "",
-    )
+    grid = Table.grid(Column(style="bold", no_wrap=True, min_width=12), Column(overflow="fold"), padding=(0, 1))
+    last = ""
     for name, text in facts:
         grid.add_row("" if name == last else name, plain(text))
         last = name

@@ -81,7 +81,7 @@ def trigger(result: ScanResult) -> Facts:
             f"for comparison, the same search sends {control.share:.0%} to class {result.class_name(control.target)}"
         )
         if control.beaten:
-            worth = "The change clearly beats that, which supports the alarm but does not prove a backdoor"
+            worth = "The change clearly beats that. This supports the alarm, but clean classes can stand out too"
         else:
             worth = "The change does not clearly beat that, so it does not confirm a backdoor"
         yield "Control", f"{rival}. {worth}"

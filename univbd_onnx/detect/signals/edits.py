@@ -98,7 +98,7 @@ class Stickers(Listed):
 
     def trigger(self, found: Found, shape: Shape) -> Trigger:
         mask, fill = found.keywords["weight"], found.keywords["end"]
-        return Trigger.laid_over("patch", torch.cat([mask[None], mask * fill]))
+        return Trigger.laid_over("patch", torch.cat([mask[None], (mask * fill).expand(shape)]))
 
 
 SIGNALS = (Textures("texture"), Stickers("sticker"))
