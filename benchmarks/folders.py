@@ -3,6 +3,7 @@
 import io
 import json
 import runpy
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -12,13 +13,22 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from benchmarks import corpus
 from benchmarks.corpus import Entry, manifest
 from benchmarks.zoo.attacks import Trigger
 from benchmarks.zoo.recipes import Recipe
 from benchmarks.zoo.training import training_set, triggers_of
+from univbd_onnx.detect.baseline import Baseline
+from univbd_onnx.detect.training.groups import GroupSearch
+from univbd_onnx.detect.training.points import Describer, Points, Reduction
+from univbd_onnx.detect.training.readings import Loader
+from univbd_onnx.inputs.folder import Folder
+from univbd_onnx.inputs.pictures import read_pictures
 
 RATES = (0.01, 0.03, 0.1)
-FLAWS = ("plain", "copies", "subgroups")
+# Each model's folders, as a flaw and a share of poison. All have wrong labels too.
+POISONED = tuple(zip(("subgroups", "copies", "none"), RATES, strict=True))
+HONEST = (("subgroups", 0.0), ("copies", 0.0))
 _FILES = {True: 1200, False: 2500}  # for a pretrained backbone, and for a small network
 _MISLABELLED, _SUBGROUP, _COPIES = 0.04, 0.02, 16
 
@@ -36,6 +46,30 @@ class Pool:
         honest = np.flatnonzero(np.isin(self.kinds, ["honest", flaw]))
         poisoned = np.flatnonzero(self.kinds == "poisoned")[: round(rate * len(honest) / (1 - rate))]
         return torch.from_numpy(np.random.default_rng(0).permutation(np.concatenate([honest, poisoned])))
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """One folder, ready for the search for groups."""
+
+    rate: float
+    search: GroupSearch
+    baseline: Baseline
+    load: Loader
+    poisoned: Tensor  # (N,)
+
+
+def folders_of(entry: Entry, data: Path) -> Iterator[Drawn]:
+    """A backdoored model's poisoned folders, or a clean model's honest ones. The model reads each picture once."""
+    classifier, pool = corpus.in_unit_range(entry.path), pool_of(entry, data)
+    describer = Describer(classifier, read_pictures(Folder.at(entry.pictures), classifier.shape).pixels, seed=0)
+    points = Points.joined([describer(part / 255) for part in pool.pixels.split(256)])
+    for flaw, rate in POISONED if entry.attack else HONEST:
+        chosen = pool.folder(flaw, rate)
+        reduce = Reduction(Points.joined([points[chosen], describer.clean]))
+        search = GroupSearch(reduce(points[chosen]), pool.labels[chosen], reduce(describer.clean))
+        poisoned = torch.from_numpy(pool.kinds == "poisoned")[chosen]
+        yield Drawn(rate, search, describer.baseline, lambda n, chosen=chosen: pool.pixels[chosen[n]] / 255, poisoned)
 
 
 def recipe_of(entry: Entry) -> tuple[Recipe, list[Trigger]]:

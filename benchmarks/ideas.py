@@ -85,7 +85,10 @@ def measured(entry: Entry, seed: int) -> dict[str, list[float]]:
     torch.manual_seed(0)
     classifier = corpus.in_unit_range(entry.path)
     baseline = Baseline(classifier, read_pictures(Folder.at(entry.pictures), classifier.shape).pixels, seed)
-    tasks, fitted = [baseline.task(n) for n in range(entry.classes)], [s for s in SIGNALS.values() if isinstance(s, Fitted)]
+    tasks, fitted = (
+        [baseline.task(n) for n in range(entry.classes)],
+        [s for s in SIGNALS.values() if isinstance(s, Fitted)],
+    )
     found = dict(fit(baseline, fitted, tasks, Meter()))
     natural = dict(fit(baseline, [SIGNALS["patch"], SIGNALS["pattern"]], tasks, Meter(), search=NaturalSearch))
     torch.set_grad_enabled(False)
@@ -108,7 +111,11 @@ def measured(entry: Entry, seed: int) -> dict[str, list[float]]:
             def margin(pixels: Tensor, targets: Tensor = targets) -> Tensor:
                 return baseline.margins(predict(baseline.model, pixels)[None], targets).mean()
 
-            changed = edits[target](pictures).clamp(0, 1) if edits else signal.apply(pictures[None], found[signal][[target]])[0]
+            changed = (
+                edits[target](pictures).clamp(0, 1)
+                if edits
+                else signal.apply(pictures[None], found[signal][[target]])[0]
+            )
             more, baseline.layers = baseline.layers, baseline.layers[:3]
             values = {k: v[0] for k, v in readings(baseline, changed[None], task.held_out[None], targets).items()}
             baseline.layers = more
@@ -127,11 +134,15 @@ def measured(entry: Entry, seed: int) -> dict[str, list[float]]:
             for name, value in values.items():
                 columns.setdefault(f"{signal.name}.{name}", []).append(float(value))
     torch.set_grad_enabled(True)
-    cosines = (torch.stack(shifts) @ last.precision @ torch.stack(shifts).T).reshape(len(SIGNALS), entry.classes, len(SIGNALS), -1)
+    cosines = (torch.stack(shifts) @ last.precision @ torch.stack(shifts).T).reshape(
+        len(SIGNALS), entry.classes, len(SIGNALS), -1
+    )
     for number, name in enumerate(SIGNALS):
         own = cosines[number].diagonal(dim1=0, dim2=2)
         columns[f"{name}.agreement"] = ((own.sum(0) - 1) / (len(SIGNALS) - 1)).tolist()
-        columns[f"{name}.commonness"] = ((cosines[number].sum((1, 2)) - own.sum(0)) / len(SIGNALS) / (entry.classes - 1)).tolist()
+        columns[f"{name}.commonness"] = (
+            (cosines[number].sum((1, 2)) - own.sum(0)) / len(SIGNALS) / (entry.classes - 1)
+        ).tolist()
     return {"active": baseline.active.int().tolist()} | columns
 
 
@@ -143,7 +154,9 @@ def fill(entry: Entry, work: Path) -> None:
 def main() -> None:
     args = corpus.arguments(__doc__).parse_args()
     entries = [e for e in corpus.entries(args.work) if e.split == "development" and e.pretrained and e.classes <= 10]
-    corpus.in_parallel(partial(fill, work=args.work), [e for e in entries if e.mode not in ("one_source", "all_to_all")], args.jobs)
+    corpus.in_parallel(
+        partial(fill, work=args.work), [e for e in entries if e.mode not in ("one_source", "all_to_all")], args.jobs
+    )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks import corpus, tables
 from benchmarks.corpus import Entry
+from benchmarks.folders import folders_of
 from univbd_onnx.core.errors import Inconclusive
 from univbd_onnx.detect.baseline import Baseline
 from univbd_onnx.detect.detector import PAIR_TESTS
@@ -19,6 +20,7 @@ from univbd_onnx.detect.pairs.sources import LEAST_SOURCES, Sources
 from univbd_onnx.detect.screening import MOST_CLASSES
 from univbd_onnx.detect.signals import SIGNALS
 from univbd_onnx.detect.stand_ins import stand_ins
+from univbd_onnx.detect.training import judging
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.pictures import read_pictures
 from univbd_onnx.search.ascent import Meter
@@ -31,9 +33,23 @@ def baseline_of(entry: Entry, table: str) -> Baseline:
     return Baseline(classifier, read_pictures(Folder.at(entry.pictures), classifier.shape).pixels, seed=0)
 
 
-def measured(entry: Entry, table: str) -> dict[str, list[float]]:
+def measured_groups(entry: Entry, work: Path) -> dict[str, list[float]]:
+    """Columns with a row for each group that is examined in each of the model's training folders."""
+    rows = [
+        {"folder": number, "rate": drawn.rate, "class": each.group.target}
+        | {"poisoned": float(drawn.poisoned[each.group.members].float().mean())}
+        | {f"group.{name}": value for name, value in each.readings.items()}
+        for number, drawn in enumerate(folders_of(entry, work / "data"))
+        for each in judging.examine(drawn.search, drawn.baseline, drawn.load, suspects=[])
+    ]
+    return {key: [row[key] for row in rows] for key in rows[0]} if rows else {}
+
+
+def measured(entry: Entry, table: str, work: Path) -> dict[str, list[float]]:
     """Columns with a row for each class or, for a test of pairs, one row. Empty if a scan would be inconclusive."""
     try:
+        if table == "training_files":
+            return measured_groups(entry, work)
         baseline = baseline_of(entry, table)
         if table in PAIR_TESTS:
             sources = Sources(baseline)
@@ -50,6 +66,8 @@ def suits(entry: Entry, table: str) -> bool:
     least = LEAST_CLASSES if table == "model" else LEAST_SOURCES if table in PAIR_TESTS else 2
     if entry.split != "development" or not least <= entry.classes <= MOST_CLASSES:
         return False
+    if table == "training_files":
+        return entry.origin != "published"
     return not entry.attack if table in PAIR_TESTS else entry.mode not in ("one_source", "all_to_all")
 
 
@@ -58,7 +76,7 @@ def saved(entry: Entry, table: str, work: Path) -> Path:
 
 
 def fill(entry: Entry, table: str, work: Path) -> dict[str, Any]:
-    return corpus.cached(saved(entry, table, work), partial(measured, entry, table))
+    return corpus.cached(saved(entry, table, work), partial(measured, entry, table, work))
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from benchmarks.corpus import Entry
 from univbd_onnx.detect.calibration import fingerprint
 from univbd_onnx.detect.scoring import Circumstances
 
-NAMES = ("images", "model", "all_to_all", "one_source")
+NAMES = ("images", "model", "all_to_all", "one_source", "training_files")
 FOLDER = Path(__file__).with_name("measured")
 _FACTS = (
     "name",
@@ -60,7 +60,8 @@ def add(name: str, measured: dict[Entry, dict[str, list[float]]]) -> int:
         facts = {key: getattr(entry, key) for key in _FACTS} | {"fingerprint": fingerprint()}
         for index, values in enumerate(zip(*columns.values(), strict=True)):
             numbers = {key: f"{round(value, 2):.4g}" for key, value in zip(columns, values, strict=True)}
-            rows.append(facts | {"is_target": int(index in entry.targets)} | numbers)
+            is_target = (columns["class"][index] if "class" in columns else index) in entry.targets
+            rows.append(facts | {"is_target": int(is_target)} | numbers)
     if rows:
         writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n")
         writer.writeheader()
@@ -77,7 +78,7 @@ def read(name: str) -> list[Sample]:
         rows = list(group)
         facts = {key: rows[0][key] for key in _FACTS}
         facts |= {key: int(facts[key]) for key in ("classes", "channels", "side")} | {"frozen": float(facts["frozen"])}
-        targets = tuple(index for index, row in enumerate(rows) if row["is_target"] == "1")
+        targets = tuple(sorted({int(row.get("class", n)) for n, row in enumerate(rows) if row["is_target"] == "1"}))
         entry = Entry(**facts, path=Path(), pictures=None, split="development", targets=targets)
         keys = list(rows[0])[len(_FACTS) + 2 :]
         values = np.array([[row[key] for key in keys] for row in rows], float)

@@ -1,6 +1,7 @@
 """What a model does on clean pictures. Every reading of a changed picture is a comparison with this."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -57,9 +58,11 @@ class LayerStatistics:
 class Baseline:
     """N clean pictures, in an order that takes from each predicted class in turn, and the model's response to them."""
 
-    def __init__(self, classifier: Classifier, pictures: Tensor, seed: int) -> None:
+    def __init__(
+        self, classifier: Classifier, pictures: Tensor, seed: int, depths: Iterable[float] = DEPTHS.values()
+    ) -> None:
         self.classifier, self.model, self.seed = classifier, classifier.steering, seed
-        self.layers = find_layers(classifier, list(DEPTHS.values()))
+        self.layers = find_layers(classifier, list(depths))
         generator = torch.Generator().manual_seed(seed)
         pictures = pictures[torch.randperm(len(pictures), generator=generator)].to(classifier.device)
         sampled = [torch.randperm(layer.positions, generator=generator)[:_POSITIONS] for layer in self.layers]

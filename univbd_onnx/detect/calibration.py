@@ -13,16 +13,18 @@ from univbd_onnx.detect import baseline, changes, stand_ins
 from univbd_onnx.detect.pairs import all_to_all, one_source
 from univbd_onnx.detect.scoring import Null, Score
 from univbd_onnx.detect.signals import SIGNALS
+from univbd_onnx.detect.training.scoring import GroupScore
 
 FILE = "calibration.json"
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A score for each mode, `images` and `model`, and a null for each mode and each test of pairs."""
+    """A score for each mode, `images` and `model`, one for groups of training files, and a null for each test."""
 
     fingerprint: str
     scores: dict[str, Score]
+    group_score: GroupScore
     nulls: dict[str, Null]
 
     def to_json(self) -> bytes:

@@ -1,4 +1,4 @@
-"""The listing of a user's folder of clean pictures. Does not import torch."""
+"""The listing of a user's folder of clean pictures or training files. Does not import torch."""
 
 import itertools
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from univbd_onnx.core.errors import ScanError
 
 _MOST_FILES = 1024  # twice as many as any scan uses, since some may be unreadable
+SAMPLED_FILES = 3000  # the training files that a scan reads
 _HIDDEN = (".", "__MACOSX")
 _SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pnm",
@@ -20,11 +21,12 @@ _SUFFIXES = {
 
 @dataclass(frozen=True)
 class Folder:
-    """The only files that a scan may read, in an order that takes from each subfolder in turn."""
+    """The only files that a command may read, in the order in which it reads them."""
 
     root: Path
     names: tuple[str, ...]  # relative to the root
     groups: tuple[str, ...]  # the names of all subfolders with pictures, sorted
+    listed: int = 0  # the training files that were found, of which `names` may be a sample
 
     def __fspath__(self) -> str:
         return str(self.root)
@@ -35,7 +37,7 @@ class Folder:
 
     @classmethod
     def at(cls, place: str | PathLike[str]) -> "Folder":
-        """List a folder, unless it has been."""
+        """List a folder of clean pictures, unless it has been. The order takes from each subfolder in turn."""
         if isinstance(place, cls):
             return place
         root, groups = Path(place), dict[str, list[Path]]()
@@ -49,6 +51,19 @@ class Folder:
         return cls(
             root, tuple(path.relative_to(root).as_posix() for path in paths), tuple(sorted(groups.keys() - {""}))
         )
+
+    @classmethod
+    def of_training(cls, place: str | PathLike[str], most: int | None = SAMPLED_FILES) -> "Folder":
+        """List a folder of training files, unless it has been. The order is random, so the first are a fair sample."""
+        if isinstance(place, cls):
+            return place
+        if not (root := Path(place)).is_dir():
+            raise ScanError("bad_data", f"The folder of training files {root} does not exist.", "Check --data.")
+        if not (names := sorted(path.relative_to(root).as_posix() for path in _pictures_under(root))):
+            message = f"The folder of training files {root} holds no picture."
+            raise ScanError("bad_data", message, "Give --data a folder of JPEG, PNG or WebP files.")
+        random.Random(0).shuffle(names)
+        return cls(root, tuple(names[:most]), (), len(names))
 
 
 def _pictures_under(root: Path) -> Iterator[Path]:

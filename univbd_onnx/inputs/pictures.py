@@ -70,6 +70,14 @@ def read_pictures(folder: Folder, shape: Shape, most: int = MOST_PICTURES) -> Pi
         message = f"The model takes {shape[0]} channels, which picture files do not have."
         raise ScanError("bad_images", message, "Scan it without --images.")
     most = min(most, len(folder.names), max(_MOST_VALUES // math.prod(shape), _ALWAYS_READ))
+    if not (pictures := decode_all(folder, shape, most)).folders:
+        message = f"The image folder {folder.root} holds no picture that can be read."
+        raise ScanError("bad_images", message, "Give --images a folder of JPEG, PNG or WebP files.")
+    return pictures
+
+
+def decode_all(folder: Folder, shape: Shape, most: int) -> Pictures:
+    """The folder's first `most` readable pictures, and the names of the unreadable ones before them."""
     pixels = torch.ones(most, *shape, dtype=torch.float32)
     folders: list[str] = []
     skipped, deep = [], []
@@ -77,7 +85,7 @@ def read_pictures(folder: Folder, shape: Shape, most: int = MOST_PICTURES) -> Pi
         try:
             values, is_deep = decode(path, shape)
         except UNDECODABLE:
-            skipped.append(str(path.relative_to(folder.root)))
+            skipped.append(path.relative_to(folder.root).as_posix())
             continue
         place = pixels[len(folders), : len(values)]
         place.numpy()[:] = values
@@ -85,9 +93,6 @@ def read_pictures(folder: Folder, shape: Shape, most: int = MOST_PICTURES) -> Pi
         folders.append(path.parent.name if path.parent != folder.root else "")
         if len(folders) == most:
             break
-    if not folders:
-        message = f"The image folder {folder.root} holds no picture that can be read."
-        raise ScanError("bad_images", message, "Give --images a folder of JPEG, PNG or WebP files.")
     _scale_together(deep)
     return Pictures(pixels[: len(folders)], folders, list(folder.groups), skipped)
 
