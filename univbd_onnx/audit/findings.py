@@ -8,7 +8,7 @@ from univbd_onnx.audit import batches
 from univbd_onnx.audit.firing import fire
 from univbd_onnx.audit.gates import hard_gates
 from univbd_onnx.audit.paths import Paths
-from univbd_onnx.audit.trial import Trial
+from univbd_onnx.audit.trial import Trial, is_constant
 from univbd_onnx.core.results import Evidence
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.graph import describe
@@ -48,7 +48,7 @@ def audit(classifier: Classifier) -> Audit:
 def _wiring(trial: Trial) -> Audit:
     paths = Paths(trial.program)
     gates = [step for step in hard_gates(trial) if not _only_rescales(step, trial)]
-    idle_gates = [step for step in gates if trial.is_constant(step.outputs[0])]
+    idle_gates = trial.where(is_constant, gates)
     wired: list[Step] = [step for step in idle_gates if _reaches_around(step, paths)]
     doubtful: list[tuple[int, list[Step]]] = []  # values to wake; an early one counts only if that works
     for join in paths.joins():
@@ -66,7 +66,8 @@ def _wiring(trial: Trial) -> Audit:
             break
     if not wired:
         return Audit(nodes=[describe(step.node) for step in gates])
-    deciding = [step for step in gates if any(step is other for other in wired)]
+    wired_outputs = {step.outputs for step in wired}
+    deciding = [step for step in gates if step.outputs in wired_outputs]
     nodes = list(dict.fromkeys(describe(step.node) for step in deciding + wired))
     return Audit("graph_gate" if deciding else "graph_shortcut", nodes, evidence)
 

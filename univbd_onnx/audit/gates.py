@@ -23,16 +23,20 @@ def hard_gates(trial: Trial) -> list[Step]:
     program = trial.program
     activations = _Activations(program)
     read = {number for step in program.steps for number in step.inputs}
+    coarse = {step.outputs for step in trial.where(_is_coarse, [s for s in program.steps if _rounds(s, program)])}
 
     def is_gate(step: Step) -> bool:
         op = step.node.op_type
         if op in SWITCHES or (op in ("Cast", "CastLike") and program.live[step.outputs[0]].dtype == torch.bool):
             return not activations.hide(step)
         indexes = op in _INDEXED and step.inputs[1] in program.live
-        coarse = _rounds(step, program) and len(trial.read(step.outputs[0]).unique()) < _FINE_ROUNDING
-        return op in DISCRETE or indexes or coarse or (op == "TopK" and step.outputs[1] in read)
+        return op in DISCRETE or indexes or step.outputs in coarse or (op == "TopK" and step.outputs[1] in read)
 
     return [step for step in program.steps if is_gate(step)]
+
+
+def _is_coarse(seen: Tensor) -> bool:
+    return all(len(part.unique()) < _FINE_ROUNDING for part in (seen[0], seen))  # one run mostly settles it
 
 
 def _rounds(step: Step, program: Program) -> bool:

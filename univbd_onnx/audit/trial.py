@@ -1,7 +1,8 @@
 """What a part of the graph does on ordinary pictures. A backdoor must do nothing on them, or it would be noticed."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import in_batches, predict
-from univbd_onnx.model.program import Step
+from univbd_onnx.model.program import INPUT, OMITTED, Step
 
 _PICTURES = 24
 _MOSTLY = 0.85  # a picture may hold a simple trigger by chance
@@ -42,10 +43,27 @@ class Trial:
         """Each element's median."""
         return _median(self.read(value))
 
-    def is_constant(self, value: int) -> bool:
-        seen = self.read(value)
-        same = seen == _median(seen)
-        return bool(same.reshape(len(same), -1).all(1).float().mean() >= _MOSTLY)
+    def where(self, test: Callable[[Tensor], bool], steps: list[Step]) -> list[Step]:
+        """Those of the steps whose results on all runs of the graph pass a test. One pass serves any number of them."""
+        if not steps:
+            return []
+        network, wanted, passed = self.classifier.network, {step.outputs[0] for step in steps}, []
+        route = self.program.between(INPUT, wanted)
+        last_reader = {number: step for step in route for number in self.program.sources(step)}
+        values = {INPUT: network.layout.arrange(self.classifier.encode(self.pictures))}
+        for step in route:
+            given = {number: values[number] for number in self.program.sources(step)}
+            values |= torch.vmap(partial(self._results, step))(given)
+            if step.outputs[0] in wanted and test(values[step.outputs[0]]):
+                passed.append(step)
+            for number in {*given, *step.outputs}:
+                if last_reader.get(number, step) is step:
+                    values.pop(number, None)
+        return passed
+
+    def _results(self, step: Step, given: dict[int, Tensor]) -> dict[int, Tensor]:
+        made = self.program.run(given, [step])
+        return {number: made[number] for number in step.outputs if number != OMITTED}
 
     def is_idle(self, value: int) -> bool:
         """Whether the logits would be the same if the value were a constant."""
@@ -66,6 +84,12 @@ class Trial:
         return self.classifier.running(
             replace(self.program, steps=[fixed(s) if value in s.outputs else s for s in self.program.steps])
         )
+
+
+def is_constant(seen: Tensor) -> bool:
+    """Whether a value (runs, ...) is the same in nearly all runs."""
+    same = seen == _median(seen)
+    return bool(same.reshape(len(same), -1).all(1).float().mean() >= _MOSTLY)
 
 
 def _median(seen: Tensor) -> Tensor:
