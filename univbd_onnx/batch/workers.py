@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TextIO, cast
 
+from univbd_onnx.batch.startup import keeping_freed_memory, skip_needless_imports
 from univbd_onnx.batch.task import Task, load_scanner
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.results import ScanResult
@@ -53,7 +54,8 @@ class Worker:
             self.connection, theirs = context.Pipe()
             verbose = logging.getLogger("univbd_onnx").isEnabledFor(logging.DEBUG)
             self._process = context.Process(target=_serve, args=(theirs, self._jobs, self._place, verbose), daemon=True)
-            self._process.start()
+            with keeping_freed_memory():
+                self._process.start()
             theirs.close()
         self._task, self._timeout, self._deadline = task, timeout, time.monotonic() + _LONGEST_START
         with suppress(OSError):  # `poll` will find it dead
@@ -138,6 +140,7 @@ def _serve(connection: Connection, jobs: int | None, place: int, verbose: bool) 
         Path("/proc/self/oom_score_adj").write_text("1000")
     if verbose:
         log_verbosely()
+    skip_needless_imports()
     load_scanner()  # now, so that no model's time limit pays for it
     import torch
 
