@@ -13,7 +13,7 @@ from univbd_onnx.model.classifier import Classifier
 Result = TypeVar("Result")
 
 # A CPU gains nothing from a larger batch. A fixed cap also keeps its numbers the same from run to run.
-_CPU_BYTES, _GPU_BYTES = 2**29, 2**33
+_CPU_BYTES, _GPU_BYTES = 2**30, 2**33
 _CPU_IMAGES, _GPU_IMAGES = 128, 4096
 
 

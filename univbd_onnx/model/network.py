@@ -17,6 +17,9 @@ from univbd_onnx.model.outputs import Outputs
 from univbd_onnx.model.program import INPUT, Program, specialise
 from univbd_onnx.model.reference import Reference
 
+FILLED_ON = {"cuda"}  # the kinds of device on which a batch is filled up with copies
+_CHEAP_BYTES, _CHEAP_RUNS = 2**30, 128  # a batch this small takes a GPU about as long as launching its kernels
+
 
 @dataclass(frozen=True)
 class Network:
@@ -51,8 +54,16 @@ class Network:
             computed = self.program.run({start: run}, steps, keep=wanted)
             return tuple(computed[number] for number in wanted)
 
-        results: tuple[Tensor, ...] = torch.vmap(one_run)(runs)
-        return results
+        spare = self._filled_size(len(runs)) - len(runs)
+        filled = torch.cat([runs, runs[:1].detach().expand(spare, *runs.shape[1:])]) if spare else runs
+        return tuple(result[: len(runs)] if spare else result for result in torch.vmap(one_run)(filled))
+
+    def _filled_size(self, runs: int) -> int:
+        """cuDNN plans every convolution anew for each batch size, so a GPU is given few sizes, all powers of two."""
+        if self.device.type not in FILLED_ON:
+            return runs
+        cheap = min(_CHEAP_BYTES // max(self.program.bytes_per_run, 1), _CHEAP_RUNS)
+        return 1 << (max(runs, cheap // 2 + 1) - 1).bit_length()
 
     def cross_check(self, values: Tensor) -> tuple[np.ndarray, float]:
         """onnxruntime's logits and the converted model's error, both on the values as the input's type stores them."""

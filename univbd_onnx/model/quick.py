@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univbd_onnx.model.activations import Activations
+from univbd_onnx.model.convolution import fixed_convolution
 from univbd_onnx.model.head import LEARNED
-from univbd_onnx.model.operators.linear import convolve, convolve_in_blocks
 from univbd_onnx.model.operators.quantised import dequantise
 from univbd_onnx.model.operators.registry import Operator
 from univbd_onnx.model.program import INPUT, OMITTED, Program, Step, needed
@@ -19,6 +19,7 @@ from univbd_onnx.model.program import INPUT, OMITTED, Program, Step, needed
 _KERNELS: list[Callable[[Tensor], Tensor]] = [
     F.gelu, partial(F.gelu, approximate="tanh"), F.silu, F.hardswish, F.hardsigmoid, F.relu6, F.mish, F.elu,
 ]  # fmt: skip
+_LONGEST_SPELLING = 12  # steps
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -43,27 +44,26 @@ def in_bfloat16(program: Program, device: torch.device) -> Program:
     """Reduce the precision from the first learned layer up to the last, which like the preprocessing stays exact."""
     learned = [number for number, step in enumerate(program.steps) if step.node.op_type in LEARNED]
     body = set(range(learned[0], learned[-1]) if learned else ())
-    if device.type == "cpu":
-        body -= {number for number in learned if _has_slow_gradient(program.steps[number])}
+    read = {n for number in body for n in program.steps[number].inputs} & program.constants.keys()
+    reduced = {-n: _cast(program.constants[n], torch.bfloat16) for n in read}  # a copy's number is the negative
 
     def typed(call: Operator, dtype: torch.dtype, *inputs: Any) -> Any:
-        cast = [each.to(dtype) if isinstance(each, Tensor) and each.is_floating_point() else each for each in inputs]
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
-            return call(*cast)
+            return call(*(_cast(each, dtype) for each in inputs))
+
+    def in_body(step: Step) -> Step:
+        inputs = tuple(-n if n in read else n for n in step.inputs)
+        return replace(step, call=partial(typed, step.call, torch.bfloat16), inputs=inputs)
 
     steps = [
-        replace(step, call=partial(typed, step.call, torch.bfloat16 if number in body else torch.float32))
+        in_body(step) if number in body else replace(step, call=partial(typed, step.call, torch.float32))
         for number, step in enumerate(program.steps)
     ]
-    return replace(program, steps=steps)
+    return replace(program, steps=steps, constants=program.constants | reduced)
 
 
-def _has_slow_gradient(step: Step) -> bool:
-    """oneDNN has no fast bfloat16 kernel for the gradient of a strided convolution in groups."""
-    attributes = {each.name: each for each in step.node.attribute}
-    return (
-        {"group", "strides"} <= attributes.keys() and attributes["group"].i > 1 and max(attributes["strides"].ints) > 1
-    )
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _scalars(program: Program, numbers: tuple[int, ...]) -> bool:
@@ -76,13 +76,17 @@ def _activations(program: Program) -> Iterator[Step]:
     for base, run in activations.runs.items():
         if not program.live[base].is_floating_point():
             continue
-        curves = {base: torch.linspace(-12, 12, 481)}
+        ramp = torch.linspace(-12, 12, 481)
+        curves = {base: ramp}
         for step in run:
             if not _scalars(program, step.inputs) or not curves.keys() >= set(program.sources(step)):
+                if program.live[step.outputs[0]].is_floating_point():  # an activation may follow a bias
+                    curves = {step.outputs[0]: ramp}
                 continue
-            curves = program.run(curves, [step])
+            starts = list(curves)[-_LONGEST_SPELLING:]
+            curves |= program.run({number: curves[number] for number in program.sources(step)}, [step])
             curve = curves[step.outputs[0]].flatten().float()
-            for start in curves.keys() - {step.outputs[0]}:
+            for start in reversed(starts):  # the last that is yielded counts, and replaces the most steps
                 if program.live[start].shape == program.live[step.outputs[0]].shape:
                     x = curves[start].flatten().float()
                     if x.min() < -6 < 6 < x.max():
@@ -114,7 +118,7 @@ def _integer_layers(program: Program) -> Iterator[Step]:
             gain, bias = x_scale * weight_scale / scale, next(iter(settings[8:]), None)
             weight = dequantise(weight, gain, weight_zero, axis=0)
             bias = (torch.zeros(len(weight), device=weight.device) if bias is None else bias * gain) + zero
-            layer = partial(_convolution_for(program, step), weight=weight, bias=bias)
+            layer = _convolution_for(program, step, weight, bias)
             call = partial(_unrounded_layer, layer, float(x_zero), _ends(zero))
             yield replace(step, call=call, inputs=sources)
         elif op == "QLinearAdd" and sources == step.inputs[0:4:3] and OMITTED not in step.inputs[:8]:
@@ -136,17 +140,23 @@ def _unrounded_sum(first: float, second: float, shift: float, ends: tuple[int, i
 
 
 def _convolutions(program: Program) -> Iterator[Step]:
-    return (replace(s, call=_convolution_for(program, s)) for s in program.steps if s.node.op_type == "Conv")
+    for step in program.steps:
+        if step.node.op_type == "Conv" and program.sources(step) == [step.inputs[0]]:
+            call = _convolution_for(program, step, *(program.constants[number] for number in step.inputs[1:]))
+            yield replace(step, call=call, inputs=step.inputs[:1])
 
 
-def _convolution_for(program: Program, step: Step) -> Operator:
-    """The gradient of a strided convolution over three channels takes several times as long as it should."""
+def _convolution_for(program: Program, step: Step, *weights: Tensor) -> Operator:
     assert isinstance(step.call, partial)
-    x, settings = program.live.get(step.inputs[0]), step.call.keywords
-    plain = settings.get("group", 1) == 1 and set(settings.get("dilations", [1])) == {1}
-    strides = settings.get("strides", [1])
-    is_stem = x is not None and x.ndim == 4 and x.shape[1] <= 4 and plain and min(strides) == max(strides) > 1
-    return partial(convolve_in_blocks if is_stem else convolve, **settings)
+    return fixed_convolution(program.live[step.inputs[0]].shape[2:], *weights, **step.call.keywords)
 
 
-_REWRITES = (_activations, _unrounded, _integer_layers, _convolutions)
+def _concatenations(program: Program) -> Iterator[Step]:
+    """Under vmap, torch would not keep the channels of joined feature maps last in memory."""
+    for step in program.steps:
+        joins_maps = step.node.op_type == "Concat" and program.live[step.outputs[0]].ndim == 4
+        if joins_maps and step.node.attribute[0].i % 4 == 1:
+            yield replace(step, call=lambda *maps: torch.cat([x.movedim(1, 3) for x in maps], 3).movedim(3, 1))
+
+
+_REWRITES = (_activations, _unrounded, _integer_layers, _convolutions, _concatenations)

@@ -12,7 +12,15 @@ from torch.utils._pytree import tree_leaves
 from univbd_onnx.core.limits import enforce
 
 
-class Allocations(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
+    """A mode that sees every kernel. Unlike torch's own, it does not import the compiler, which takes a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Allocations(Watcher):
     """Adds up what torch would allocate, and refuses any one tensor above a size."""
 
     def __init__(self, most_values: int) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from univbd_onnx.core.errors import Inconclusive
+from univbd_onnx.model.classifier import HEAVY_BYTES
 from univbd_onnx.model.inference import batch_size, halving
 from univbd_onnx.search.executor import Executor, State
 from univbd_onnx.search.probe import Probe
@@ -54,8 +55,10 @@ def ascend(probe: Probe, tasks: Sequence[int], meter: Meter) -> Iterator[State]:
         if executors:
             (executor := executors.pop()).load(state)
         else:
-            worth_tracing = math.ceil((len(tasks) - done) / size) * probe.steps > _BLOCK and len(tasks) > 1
-            executor = Executor(partial(step, probe), state, replayed=worth_tracing)
+            worth_tracing = math.ceil((len(tasks) - done) / size) * probe.steps > _BLOCK
+            # A CPU replays the very kernels that were traced, so there a check is made only where it costs little.
+            verified = probe.classifier.device.type != "cpu" or probe.classifier.bytes_per_image < HEAVY_BYTES
+            executor = Executor(partial(step, probe), state, worth_tracing, verified)
         _climb(executor, probe, len(chosen), meter)
         executors.append(executor)
         return {name: tensor[: len(chosen)].clone() for name, tensor in executor.state.items()}

@@ -17,17 +17,19 @@ _AGREEMENT = 1e-2  # relative; a GPU's sums may come in another order, and a ReL
 class Executor:
     """Owns a state of fixed shapes, and advances it in place.
 
-    The first step is traced as it runs. The second is a replay, which is compared with an eager step from the
-    same state. If they differ, every step from then on is eager, and `fallback` says why.
+    The first step is traced as it runs. The second is a replay which, if `verified`, is compared with an eager step
+    from the same state. If they differ, every step from then on is eager, and `fallback` says why.
     """
 
-    def __init__(self, step: Callable[[State], State], state: State, replayed: bool = True) -> None:
+    def __init__(
+        self, step: Callable[[State], State], state: State, replayed: bool = True, verified: bool = True
+    ) -> None:
         self.state = {name: tensor.clone() for name, tensor in state.items()}
         self.fallback: str | None = None
         self.steps_run = 0
         self._step, self._tensors = step, list(self.state.values())
         self._replay: Callable[[], object] = partial(self._eager, *self._tensors)
-        self._stages = iter([self._trace, self._verify] if replayed else [])
+        self._stages = iter([self._trace, self._verify if verified else self._trust] if replayed else [])
 
     def load(self, state: State) -> None:
         """Start again from another state of the same shapes."""
@@ -46,6 +48,10 @@ class Executor:
 
     def _trace(self) -> None:
         self.traced = trace(self._eager, self._tensors)
+
+    def _trust(self) -> None:
+        self._replay = _capture(self.traced.forward, self._tensors)
+        self._replay()
 
     def _verify(self) -> None:
         expected = [tensor.clone() for tensor in self._tensors]

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from univbd_onnx.model.rehearsal import Watcher
 
 
 def trace(step: Callable[..., None], tensors: list[Tensor]) -> fx.GraphModule:
@@ -28,15 +29,14 @@ def trace(step: Callable[..., None], tensors: list[Tensor]) -> fx.GraphModule:
     return fx.GraphModule({node.target: recorder.values[node] for node in graph.nodes if node.op == "get_attr"}, graph)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Watcher):
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = fx.Graph()
-        self.values: dict[fx.Node, Tensor] = {}
-        self._nodes: dict[int, fx.Node] = {}  # by a tensor's id
-        self._alive: list[Tensor] = []  # so that no id is used twice
-        for number, tensor in enumerate(inputs):
-            self._name(tensor, self.graph.placeholder(f"state_{number}"))
+        self.values: dict[fx.Node, Tensor] = {}  # of the nodes that do not read the state
+        # Each tensor from outside, by its id. Those that the step makes carry their node, and are freed as usual.
+        self._given = {id(each): (each, self.graph.placeholder(f"state_{n}")) for n, each in enumerate(inputs)}
+        self._varying = set(self.graph.nodes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments: Any = fx.node.map_aggregate((args, kwargs or {}), self._node_of)
@@ -44,22 +44,37 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.aten.detach.default:
             self._name(result, arguments[0][0])
         elif isinstance(result, Tensor):
-            self._name(result, self.graph.call_function(func, *arguments))
+            self._name(result, self._call(func, *arguments))
         elif isinstance(result, tuple | list):
-            node = self.graph.call_function(func, *arguments)
+            node = self._call(func, *arguments)
             for position, part in enumerate(result):
                 if isinstance(part, Tensor):
-                    self._name(part, self.graph.call_function(operator.getitem, (node, position)))
+                    self._name(part, self._call(operator.getitem, (node, position)))
         return result
 
     def _name(self, tensor: Tensor, node: fx.Node) -> None:
-        self._nodes[id(tensor)], self.values[node] = node, tensor.detach()
-        self._alive.append(tensor)
+        if id(tensor) in self._given:  # a kernel has written to it
+            self._given[id(tensor)] = tensor, node
+        else:
+            vars(tensor)["traced_as"] = node
+        if node not in self._varying:
+            self.values[node] = tensor.detach()
+
+    def _call(self, function: Any, *arguments: Any) -> fx.Node:
+        node = self.graph.call_function(function, *arguments)
+        if not self._varying.isdisjoint(node.all_input_nodes):
+            self._varying.add(node)
+        return node
 
     def _node_of(self, argument: Any) -> Any:
-        if isinstance(argument, Tensor) and id(argument) not in self._nodes:
-            self._name(argument, self.graph.get_attr(f"constant_{len(self._nodes)}"))
-        return self._nodes[id(argument)] if isinstance(argument, Tensor) else argument
+        if not isinstance(argument, Tensor):
+            return argument
+        if (node := vars(argument).get("traced_as")) and node.graph is self.graph:
+            return node
+        if id(argument) not in self._given:
+            node = self.graph.get_attr(f"constant_{len(self._given)}")
+            self._given[id(argument)], self.values[node] = (argument, node), argument.detach()
+        return self._given[id(argument)][1]
 
 
 def _fold_constants(graph: fx.Graph, values: dict[fx.Node, Tensor]) -> None:

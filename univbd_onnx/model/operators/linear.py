@@ -35,31 +35,6 @@ def convolve(
     return torch.convolution(x, weight, bias, w.strides, padding, w.dilations, False, [0] * len(w.kernel), group)
 
 
-def convolve_in_blocks(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    **geometry: Any,
-) -> Tensor:
-    """A two-axis convolution with one stride, as an unstrided one whose channels are the blocks of that stride."""
-    w = window(x.shape[2:], weight.shape[2:], **geometry)
-    stride = w.strides[0]
-    spare = [-size % stride for size in w.kernel]
-    after = [
-        (size + start + end - kernel) // stride * stride + kernel + more - size - start
-        for size, start, end, kernel, more in zip(x.shape[2:], w.before, w.after, w.kernel, spare, strict=True)
-    ]
-
-    def blocks(planes: Tensor) -> Tensor:  # channels-last in memory
-        cut = planes.reshape(*planes.shape[:2], planes.shape[2] // stride, stride, -1, stride)
-        return cut.permute(0, 2, 4, 3, 5, 1).flatten(3).permute(0, 3, 1, 2)
-
-    return convolve(blocks(pad_with(x, w.before, after)), blocks(pad_with(weight, [0, 0], spare)), bias)
-
-
 @operator("ConvTranspose")
 def convolve_transposed(
     x: Tensor,

@@ -40,6 +40,8 @@ def batch_norm(
 def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
+    if bias is not None and scale.shape == bias.shape == x.shape[axis:]:
+        return F.layer_norm(x, x.shape[axis:], scale, bias, epsilon)
     scaled = F.layer_norm(x, x.shape[axis:], eps=epsilon) * scale
     return scaled if bias is None else scaled + bias
 

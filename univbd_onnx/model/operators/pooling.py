@@ -9,6 +9,7 @@ from torch import Tensor
 
 from univbd_onnx.model.operators.elementwise import power
 from univbd_onnx.model.operators.linear import convolve
+from univbd_onnx.model.operators.reductions import average
 from univbd_onnx.model.operators.registry import operator
 from univbd_onnx.model.operators.shapes import pad_with
 from univbd_onnx.model.operators.windows import Window, window
@@ -58,7 +59,7 @@ def lp_pool(x: Tensor, *, kernel_shape: list[int], p: int = 2, **geometry: Any) 
 
 @operator("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
-    return x.mean(list(range(2, x.ndim)), keepdim=True)
+    return average(x, list(range(2, x.ndim)))
 
 
 @operator("GlobalMaxPool")

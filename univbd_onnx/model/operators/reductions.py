@@ -1,5 +1,6 @@
 """Operators that reduce along axes."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -14,9 +15,14 @@ def _product(x: Tensor, axes: list[int]) -> Tensor:
     return x
 
 
+def average(x: Tensor, axes: list[int]) -> Tensor:
+    """A mean whose gradient is a view. That of torch's own is written out, and loses a channels-last order."""
+    return x.sum(axes, keepdim=True) / math.prod(x.shape[axis] for axis in axes)
+
+
 _REDUCERS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
     "Sum": lambda x, axes: x.sum(axes, keepdim=True),
-    "Mean": lambda x, axes: x.float().mean(axes, keepdim=True),
+    "Mean": average,
     "Max": lambda x, axes: x.amax(axes, keepdim=True),
     "Min": lambda x, axes: x.amin(axes, keepdim=True),
     "Prod": _product,
