@@ -1,11 +1,12 @@
 """Rebuild the package's calibration from the committed tables, and print its rates in cross-validation."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import detection, fitting, tables
+from benchmarks import detection, fitting, fitting_groups, tables
 from benchmarks.tables import Sample
 from univbd_onnx.core.options import Options
 from univbd_onnx.detect import calibration
@@ -22,14 +23,14 @@ def readings_in(samples: list[Sample]) -> list[str]:
 
 def outcomes(samples: list[Sample], scores: list[np.ndarray], alpha: float = Options.alpha) -> detection.Outcomes:
     """What scans with these held-out scores would have said."""
-    return {
-        each.entry: {
-            "verdict": "suspected" if p_values.min() <= alpha else "not_detected",
-            "top": int(own.argmax()),
-            "flagged": np.flatnonzero(p_values <= alpha).tolist(),
-        }
-        for each, own, p_values in zip(samples, scores, fitting.held_out_p_values(samples, scores), strict=True)
-    }
+    p_values = fitting.held_out_p_values(samples, scores)
+    return {each.entry: detection.outcome(own, alpha) for each, own in zip(samples, p_values, strict=True)}
+
+
+def folder_outcomes(folders: list[fitting_groups.Judged], alpha: float) -> detection.Outcomes:
+    """The same for the test with the training files, with an entry for each folder."""
+    pairs = enumerate(zip(folders, fitting_groups.held_out_p_values(folders), strict=True))
+    return {replace(each.entry, name=str(number)): detection.outcome(own, alpha) for number, (each, own) in pairs}
 
 
 def print_ablation(mode: str) -> None:
@@ -43,17 +44,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ablation", nargs="+", choices=MODES, default=[], help="also leave out each signal in turn")
     args = parser.parse_args()
-    scores, nulls, columns = {}, {}, {}
+    scores, nulls, columns, by_name = {}, {}, {}, {}
     for mode in MODES:
         samples = tables.read(mode)
         held_out = fitting.held_out_scores(samples, list(SIGNALS), readings_in(samples))
         scores[mode] = fitting.fit_score(samples, list(SIGNALS), readings_in(samples))
         nulls[mode] = fitting.null_of(samples, held_out)
         columns |= {f"{mode}, alpha {alpha}": outcomes(samples, held_out, alpha) for alpha in (0.05, 0.02)}
+        by_name[mode] = {each.entry.name: own for each, own in zip(samples, held_out, strict=True)}
+    groups = tables.read("training_files")
+    folders = list(fitting_groups.held_out(groups, by_name["images"]))
+    nulls |= fitting_groups.fit_nulls(folders)
+    columns |= {f"training files, alpha {alpha}": folder_outcomes(folders, alpha) for alpha in (0.02, 0.01)}
     for name in PAIR_TESTS:
         samples = tables.read(name)
         nulls[name] = fitting.null_of(samples, [each.values["score"] for each in samples])
-    fitted = calibration.Calibration(calibration.fingerprint(), scores, nulls)
+    fitted = calibration.Calibration(calibration.fingerprint(), scores, fitting_groups.fit_score(groups), nulls)
     Path(calibration.__file__).with_name(calibration.FILE).write_bytes(fitted.to_json())
     detection.print_table(columns)
     for mode in args.ablation:

@@ -2,6 +2,8 @@
 
 import argparse
 import csv
+import gzip
+import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -54,8 +56,22 @@ def entries(work: Path) -> list[Entry]:
 
 def manifest(folder: Path) -> list[dict[str, str]]:
     """The rows that describe a folder's models."""
-    path = folder / "manifest.csv"
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+    return table(folder / "manifest.csv")
+
+
+def table(path: Path) -> list[dict[str, Any]]:
+    """The rows of a CSV file, which may be compressed or missing."""
+    content = path.read_bytes() if path.exists() else b""
+    return list(csv.DictReader((gzip.decompress(content) if path.suffix == ".gz" else content).decode().splitlines()))
+
+
+def write_table(path: Path, rows: list[dict[str, Any]]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    path.write_bytes(
+        gzip.compress(text.getvalue().encode(), mtime=0) if path.suffix == ".gz" else text.getvalue().encode()
+    )
 
 
 def _in_folder(folder: Path, facts: dict[str, Any], **more: Any) -> Entry:

@@ -3,7 +3,7 @@
 A catch names a right target first. After changing the scanner, delete the work folder's `results/current`.
 """
 
-import csv
+import argparse
 import json
 import os
 import subprocess
@@ -14,6 +14,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from scipy import stats
 
 from benchmarks import corpus
@@ -24,6 +25,8 @@ from univbd_onnx.detect import rates
 from univbd_onnx.detect.screening import MOST_CLASSES
 
 ROOT = Path(__file__).parents[1]
+RECORDED = ROOT / "benchmarks/measured/outcomes.csv"
+VERDICTS = ("suspected", "not_detected")
 MODES = ("images", "model", "thorough", "univbd")
 Outcomes = dict[Entry, dict[str, Any]]
 GROUPS: dict[str, Callable[[Entry], bool]] = {
@@ -51,13 +54,14 @@ APART: dict[str, Callable[[Entry], bool]] = {
 }
 
 
-def outcomes(entries: list[Entry], mode: str, checkout: Path, folder: Path, jobs: int) -> Outcomes:
-    """Scan with the code in a checkout, unless the outcome is in the folder already."""
+def outcomes(entries: list[Entry], mode: str, checkout: Path, work: Path, jobs: int) -> Outcomes:
+    """Scan with the code in a checkout, unless the outcome is in the work folder already."""
+    folder = work.resolve() / "results" / ("current" if checkout == ROOT else checkout.name)
     folder.mkdir(parents=True, exist_ok=True)
     with_pictures = mode in ("images", "thorough")
     saved = {e: folder / f"{e.name}-{mode}.json" for e in entries if e.pictures or not with_pictures}
     settings = {"thorough": {"effort": "thorough"}, "univbd": {"method": "univbd"}}.get(mode, {})
-    work = [
+    scans = [
         (str(path), str(e.path), settings | ({"images": str(e.pictures)} if with_pictures else {}))
         for e, path in saved.items()
         if not path.exists()
@@ -69,8 +73,15 @@ def outcomes(entries: list[Entry], mode: str, checkout: Path, folder: Path, jobs
         subprocess.run(command, input=json.dumps(part), text=True, env=environment, check=True)
 
     with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(run, filter(None, (work[n::jobs] for n in range(jobs)))))
+        list(pool.map(run, filter(None, (scans[n::jobs] for n in range(jobs)))))
     return {entry: json.loads(path.read_text()) for entry, path in saved.items()}
+
+
+def outcome(p_values: np.ndarray, alpha: float) -> dict[str, Any]:
+    """What a scan with these p-values for its classes says."""
+    flagged = np.flatnonzero(p_values <= alpha).tolist()
+    verdict = "suspected" if flagged else "not_detected"
+    return {"verdict": verdict, "top": int(p_values.argmin()), "flagged": flagged, "p_value": float(p_values.min())}
 
 
 def names_a_target(entry: Entry, found: dict[str, Any]) -> bool:
@@ -97,7 +108,7 @@ def print_table(columns: dict[str, Outcomes]) -> None:
     for name, member in APART.items():
         row(name, member)
     for name, each in columns.items():
-        reasons = [found["reason"] for found in each.values() if found["verdict"] not in ("suspected", "not_detected")]
+        reasons = [found["reason"] for found in each.values() if found["verdict"] not in VERDICTS]
         several = [t in found["flagged"] for e, found in each.items() if len(e.targets) > 1 for t in e.targets]
         kept = [t in found["searched"] for e, found in each.items() if e.classes > MOST_CLASSES for t in e.targets]
         print(f"\n{name}: no verdict for { ({reason: reasons.count(reason) for reason in reasons}) }")
@@ -107,34 +118,46 @@ def print_table(columns: dict[str, Outcomes]) -> None:
 
 
 def record(columns: dict[str, Outcomes]) -> None:
-    """Write the outcomes from which reports state their rates."""
-    with Path(rates.__file__).with_name(rates.FILE).open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["model", "mode", "classes", "side", "backdoored", "names_target", "p_value"])
-        for mode in ("images", "model"):
-            for e, found in columns[mode].items():
-                if e.mode not in ("one_source", "all_to_all") and len(e.targets) < 2:
-                    p_value = 1 if found["p_value"] is None else float(f"{found['p_value']:.3g}")
-                    facts = int(bool(e.attack)), int(names_a_target(e, found)), p_value
-                    writer.writerow([e.name, mode, e.classes, e.side, *facts])
+    """Replace these columns in the committed table of outcomes, and write the part that reports state as their rates."""
+    rows = [row for row in corpus.table(RECORDED) if row["mode"] not in columns]
+    for mode, each in columns.items():
+        for e, found in each.items():
+            p_value = 1 if found["verdict"] not in VERDICTS else float(f"{found['p_value']:.3g}")
+            facts = {"model": e.name, "mode": mode, "classes": e.classes, "side": e.side}
+            facts |= {"backdoored": int(bool(e.attack)), "names_target": int(names_a_target(e, found))}
+            more = {key: getattr(e, key) for key in ("architecture", "channels", "frozen", "variant", "attack")}
+            more |= {"kind": "several" if len(e.targets) > 1 else e.mode, "verdict": found["verdict"]}
+            rows.append(facts | {"p_value": p_value} | more)
+    corpus.write_table(RECORDED, rows)
+    stated = [
+        row for row in rows if "," not in row["mode"] and row["kind"] not in ("one_source", "all_to_all", "several")
+    ]
+    corpus.write_table(Path(rates.__file__).with_name(rates.FILE), [dict(list(row.items())[:7]) for row in stated])
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    """The arguments of a benchmark on the held-out models."""
+    parser = corpus.arguments(description)
+    parser.add_argument("--only", nargs="+", default=["*/final/*", "*/fresh/*"], help="globs of ORIGIN/SPLIT/NAME")
+    parser.add_argument("--record", action="store_true", help="keep the outcomes, from which reports state their rates")
+    return parser
+
+
+def chosen(args: argparse.Namespace) -> list[Entry]:
+    entries = corpus.entries(args.work)
+    return [e for e in entries if any(fnmatch(f"{e.origin}/{e.split}/{e.name}", glob) for glob in args.only)]
 
 
 def main() -> None:
-    parser = corpus.arguments(__doc__)
+    parser = arguments(__doc__)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["images", "model"])
-    parser.add_argument("--only", nargs="+", default=["*/final/*", "*/fresh/*"], help="globs of ORIGIN/SPLIT/NAME")
     parser.add_argument("--checkouts", nargs="+", type=Path, default=[ROOT], help="the code to measure")
-    parser.add_argument("--record", action="store_true", help="write the rates that reports state into the package")
     args = parser.parse_args()
-    entries = [
-        e for e in corpus.entries(args.work) if any(fnmatch(f"{e.origin}/{e.split}/{e.name}", g) for g in args.only)
-    ]
     columns = {}
     for mode in args.modes:
         for checkout in map(Path.resolve, args.checkouts):
-            version = "current" if checkout == ROOT else checkout.name
-            found = outcomes(entries, mode, checkout, args.work.resolve() / "results" / version, args.jobs)
-            columns[mode if checkout == ROOT else f"{mode}, {version}"] = found
+            found = outcomes(chosen(args), mode, checkout, args.work, args.jobs)
+            columns[mode if checkout == ROOT else f"{mode}, {checkout.name}"] = found
     print_table(columns)
     if args.record:
         record(columns)

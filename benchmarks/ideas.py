@@ -4,6 +4,7 @@ Each idea's readings are added to the evidence of the cross-validated score, wit
 """
 
 from collections.abc import Callable
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import corpus
+from benchmarks import corpus, measure
 from benchmarks.corpus import Entry
 from benchmarks.zoo import networks
 from univbd_onnx.detect.baseline import Baseline
@@ -151,12 +152,17 @@ def fill(entry: Entry, work: Path) -> None:
     print(entry.name, flush=True)
 
 
+def suits(entry: Entry) -> bool:
+    """Fine-tuned development models with few classes are the typical ones, and the cheapest."""
+    return measure.suits(entry, "images") and entry.pretrained and entry.classes <= 8
+
+
 def main() -> None:
-    args = corpus.arguments(__doc__).parse_args()
-    entries = [e for e in corpus.entries(args.work) if e.split == "development" and e.pretrained and e.classes <= 10]
-    corpus.in_parallel(
-        partial(fill, work=args.work), [e for e in entries if e.mode not in ("one_source", "all_to_all")], args.jobs
-    )
+    parser = corpus.arguments(__doc__)
+    parser.add_argument("--only", nargs="*", default=["*"], help="globs of the names to measure")
+    args = parser.parse_args()
+    entries = [e for e in corpus.entries(args.work) if suits(e) and any(fnmatch(e.name, glob) for glob in args.only)]
+    corpus.in_parallel(partial(fill, work=args.work), entries, args.jobs)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def measured_groups(entry: Entry, work: Path) -> dict[str, list[float]]:
         | {"poisoned": float(drawn.poisoned[each.group.members].float().mean())}
         | {f"group.{name}": value for name, value in each.readings.items()}
         for number, drawn in enumerate(folders_of(entry, work / "data"))
-        for each in judging.examine(drawn.search, drawn.baseline, drawn.load, suspects=[])
+        for each in judging.examine(drawn.search, drawn.baseline, drawn.load)
     ]
     return {key: [row[key] for row in rows] for key in rows[0]} if rows else {}
 

@@ -14,6 +14,8 @@ def main() -> None:
         ranked = sorted(result.classes, key=lambda each: each.p_value or 0)
         facts |= {"reason": result.reason.code, "top": ranked[0].index if ranked else None}
         facts["searched"] = [each.index for each in result.classes if not each.screened_out]
+        facts["p_values"] = [each.p_value for each in result.classes]
+        facts["scores"] = [getattr(each, "score", None) for each in result.classes]
         facts["gamma_p"] = min((each.gamma_p for each in result.classes if each.gamma_p is not None), default=None)
         Path(saved).write_text(json.dumps(facts))
 

@@ -1,15 +1,12 @@
 """The tables of measured signals, from which anyone can refit the calibration without the models."""
 
-import csv
-import gzip
-import io
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.corpus import Entry
+from benchmarks.corpus import Entry, table, write_table
 from univbd_onnx.detect.calibration import fingerprint
 from univbd_onnx.detect.scoring import Circumstances
 
@@ -48,8 +45,7 @@ class Sample:
 
 
 def _rows(name: str) -> list[dict[str, str]]:
-    path = FOLDER / f"{name}.csv.gz"
-    return list(csv.DictReader(gzip.decompress(path.read_bytes()).decode().splitlines())) if path.exists() else []
+    return table(FOLDER / f"{name}.csv.gz")
 
 
 def add(name: str, measured: dict[Entry, dict[str, list[float]]]) -> int:
@@ -63,11 +59,7 @@ def add(name: str, measured: dict[Entry, dict[str, list[float]]]) -> int:
             is_target = (columns["class"][index] if "class" in columns else index) in entry.targets
             rows.append(facts | {"is_target": int(is_target)} | numbers)
     if rows:
-        writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(sorted(rows, key=lambda row: row["name"]))
-        FOLDER.mkdir(exist_ok=True)
-        (FOLDER / f"{name}.csv.gz").write_bytes(gzip.compress(text.getvalue().encode(), mtime=0))
+        write_table(FOLDER / f"{name}.csv.gz", sorted(rows, key=lambda row: row["name"]))
     return len({row["name"] for row in rows})
 
 

@@ -44,7 +44,7 @@ class Trigger:
         share = len(sent) / len(pictures)
         shown = (sent[: math.ceil(_EXAMPLES * share)] + missed)[:_EXAMPLES]
         examples = [
-            Example(_thumbnail(pictures[number]), _thumbnail(changed[number]), before, after[number])
+            Example(thumbnail(pictures[number]), thumbnail(changed[number]), before, after[number])
             for number, before in zip(shown, logits(pictures[shown]).argmax(1).tolist(), strict=True)
         ]
         plain = pictures[shown[:1]] if self.overlay is None else torch.full_like(pictures[:1], 0.5)
@@ -52,7 +52,7 @@ class Trigger:
         factor = max(int(0.5 / max(float(difference.abs().max()), 0.5 / _MOST_MAGNIFIED)), 1)
         alone = (0.5 + factor * difference).clamp(0, 1)
         png = _png(torch.cat([torch.ones_like(alone[:1]), alone]) if self.overlay is None else self.overlay)
-        magnified = _thumbnail(alone, Image.Resampling.NEAREST)  # smoothing would erase a fine pattern
+        magnified = thumbnail(alone, Image.Resampling.NEAREST)  # smoothing would erase a fine pattern
         return Evidence(target, self.kind, share, len(pictures), png, examples, magnified, factor)
 
 
@@ -65,7 +65,8 @@ def _png(overlay: Tensor) -> str:
     return _encoded(_image(overlay[[1, 2, 3, 0] if len(overlay) > 3 else [1, 0]]), "PNG")
 
 
-def _thumbnail(pixels: Tensor, resampling: Image.Resampling = Image.Resampling.BICUBIC) -> str:
+def thumbnail(pixels: Tensor, resampling: Image.Resampling = Image.Resampling.BICUBIC) -> str:
+    """A picture (C, H, W) as a small JPEG file, in base64."""
     image = _image(pixels[[0, 1, 2] if len(pixels) >= 3 else [0, 0, 0]])
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), resampling, None)
     return _encoded(image, "JPEG", quality=90, subsampling=0)

@@ -18,7 +18,10 @@ from univbd_onnx.commands.scores import check_scores
 from univbd_onnx.core.errors import Inconclusive, ScanError, SeveralOutputs, Suspected, brief
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import PicturesUsed, Reason, ScanResult, Verdict
+from univbd_onnx.core.signals import TRAINING_FILES
 from univbd_onnx.detect import detector, rates, screening
+from univbd_onnx.detect.baseline import LEAST_PICTURES
+from univbd_onnx.detect.detector import Finding
 from univbd_onnx.detect.gamma import LEAST_CLASSES
 from univbd_onnx.detect.margin import Margin
 from univbd_onnx.detect.pairs.sources import LEAST_MEMBERS, LEAST_SOURCES
@@ -32,42 +35,44 @@ from univbd_onnx.search.ascent import Meter, seconds_per_pass
 
 Model = str | PathLike[str] | ModelProto
 # What to do with one prepared output. It is also told how many outputs share alpha, and whom to tell of its progress.
-Work = Callable[[Subject, Draft, int, Progress | None], None]
+Work = Callable[[Subject, Options, Draft, int, Progress | None], object]
 
 
 def scan(model: Model, options: Options, progress: Progress | None = None) -> ScanResult:
     """Search every class in each plausible input domain, and weigh what is found."""
+    return run(model, options, search, progress)
 
-    def search(subject: Subject, draft: Draft, searches: int, observer: Progress | None) -> None:
-        share = replace(options, alpha=options.alpha / searches)
-        meter, findings = Meter(observer, planned=_planned_passes(subject, options)), []
-        for candidate in subject.candidates:
-            classifier = Classifier(subject.network, candidate.domain)
-            reported = candidate is subject.candidates[0]
-            findings.append(detector.examine(classifier, subject.pictures, share, meter, draft.cross_check, reported))
-        meter.report(max(meter.planned - meter.done, 0))  # the plan is an upper bound
-        _record(findings, meter, draft)
-        draft.result = outputs.corrected(draft.result, searches)
-        verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
-        draft.update(verdict=verdict, reason=reason)
 
-    return _run(model, options, search, progress)
+def search(subject: Subject, options: Options, draft: Draft, searches: int, observer: Progress | None) -> Finding:
+    """Give a prepared output its verdict, and return what was found in the likeliest input domain."""
+    share = replace(options, alpha=options.alpha / searches)
+    meter, findings = Meter(observer, planned=_planned_passes(subject, options)), []
+    for candidate in subject.candidates:
+        classifier = Classifier(subject.network, candidate.domain)
+        reported = candidate is subject.candidates[0]
+        findings.append(detector.examine(classifier, subject.pictures, share, meter, draft.cross_check, reported))
+    meter.report(max(meter.planned - meter.done, 0))  # the plan is an upper bound
+    _record(findings, meter, draft)
+    draft.result = outputs.corrected(draft.result, searches)
+    verdict, reason = verdicts.decide(draft.result, subject.candidates[0].flags)
+    draft.update(verdict=verdict, reason=reason)
+    return findings[0]
 
 
 def inspect(model: Model, options: Options) -> ScanResult:
     """Prepare the model, and estimate how long its search would take."""
 
-    def estimate(subject: Subject, draft: Draft, *_: object) -> None:
+    def estimate(subject: Subject, options: Options, draft: Draft, *_: object) -> None:
         kind = Published if options.method == "univbd" else Margin
         probe = kind(Classifier(subject.network, subject.candidates[0].domain), options.seed)
         draft.update(estimated_seconds=round(seconds_per_pass(probe) * _planned_passes(subject, options), 1))
         if reason := verdicts.blind_spot(draft.result):
             draft.update(verdict=Verdict.INCONCLUSIVE, reason=reason)
 
-    return _run(model, options, estimate)
+    return run(model, options, estimate)
 
 
-def _record(findings: list[detector.Finding], meter: Meter, draft: Draft) -> None:
+def _record(findings: list[Finding], meter: Meter, draft: Draft) -> None:
     """The numbers come from the likeliest input domain, and the others give a verdict each."""
     first, classes = findings[0], []
     for index, each in enumerate(draft.result.classes):
@@ -75,14 +80,14 @@ def _record(findings: list[detector.Finding], meter: Meter, draft: Draft) -> Non
         margin, gamma_p, p_value = (_number(each[index]) for each in (first.margins, first.gamma_p, first.p_values))
         score = None if first.scores is None else _number(first.scores[index])
         numbers = replace(each, margin=margin, gamma_p=gamma_p, p_value=p_value, probes=probes or None, score=score)
-        classes.append(replace(numbers, screened_out=bool(first.z_scores) and not probes))
+        classes.append(replace(numbers, screened_out=bool(first.z_scores) and probes.keys() <= {TRAINING_FILES}))
     alternatives = [
         replace(other, verdict=verdicts.of_finding(found.flagged), p_value=float(found.p_values.min()))
         for other, found in zip(draft.result.alternatives, findings[1:], strict=True)
     ]
     draft.update(classes=classes, p_value=float(first.p_values.min()), flagged=first.flagged, margin_null=first.null)
     draft.update(evidence=first.evidence, alternatives=alternatives, passes=meter.passes)
-    draft.update(pairs=first.pairs, pairs_tested=first.pairs_tested)
+    draft.update(pairs=first.pairs, pairs_tested=first.pairs_tested, training_files=first.survey and first.survey.facts)
     if draft.result.effort == "thorough" and draft.result.mode == "images" and not first.pairs_tested:
         draft.note(
             f"No pairs of classes were tested. That needs {LEAST_MEMBERS} pictures each of {LEAST_SOURCES} classes."
@@ -108,7 +113,8 @@ def _record_pictures(subject: Subject, folder: Folder, draft: Draft) -> None:
 def _record_mode(subject: Subject, options: Options, draft: Draft) -> None:
     classes = subject.network.classes
     mode, side = detector.mode_of(subject.pictures), min(subject.network.layout.shape[1:])
-    draft.update(mode=mode, measured=rates.measured(mode, classes, side, options.alpha))
+    rated = mode if options.data is None else TRAINING_FILES
+    draft.update(mode=mode, measured=rates.measured(rated, classes, side, options.alpha))
     if (searched := screening.searched_count(classes)) < classes:
         draft.note(
             f"All {classes:,} classes are screened, and {searched} are searched in full: the leaders "
@@ -120,7 +126,7 @@ def _planned_passes(subject: Subject, options: Options) -> int:
     return len(subject.candidates) * detector.planned_passes(subject.network.classes, subject.pictures, options)
 
 
-def _run(model: Model, options: Options, work: Work, progress: Progress | None = None) -> ScanResult:
+def run(model: Model, options: Options, work: Work, progress: Progress | None = None) -> ScanResult:
     """Do the work on every output that holds class scores."""
     started, now = time.perf_counter(), datetime.now(UTC).replace(microsecond=0)
     try:
@@ -145,10 +151,15 @@ def _run_output(
     draft = Draft(ScanResult.begun(path, options, output_name=options.output_name))
     try:
         with standard_settings():
+            if options.data is not None:
+                options = replace(options, data=Folder.of_training(options.data, None))
             subject = prepare(source, options, draft)
             check_scores(subject, draft)
             if options.images is not None:
                 _record_pictures(subject, Folder.at(options.images), draft)
+            if options.data is not None and subject.pictures is None:
+                message = f"The training files cannot be judged without {LEAST_PICTURES} usable clean pictures."
+                raise ScanError("bad_images", message, "Give --images about 100 varied pictures, of all classes.")
             classes = subject.network.classes
             if classes < LEAST_CLASSES and (subject.pictures is None or options.method == "univbd"):
                 reason = verdicts.blind_spot(draft.result) or verdicts.too_few_classes(classes, options.method)
@@ -156,7 +167,7 @@ def _run_output(
             else:
                 if options.method == "ensemble":
                     _record_mode(subject, options, draft)
-                work(subject, draft, searches, progress)
+                work(subject, options, draft, searches, progress)
     except SeveralOutputs:
         raise
     except Suspected as finding:

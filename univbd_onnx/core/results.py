@@ -194,6 +194,7 @@ class TrainingFiles:
     folder: str
     files: int  # those that were read
     skipped: int  # unreadable ones
+    listed: int = 0  # all that the folder holds; a scan reads a random sample, and `trace` the traced classes too
     traced: list[int] = field(default_factory=list)  # the classes whose files `trace` ranked; empty in a scan
     cut_off: float | None = None  # the score above which a file is a suspect
     thumbnails: list[str] = field(default_factory=list)  # base64 JPEG pictures of the first suspect files

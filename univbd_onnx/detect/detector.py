@@ -7,6 +7,7 @@ from torch import Tensor
 
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import ClassPair, Evidence, MarginNull
+from univbd_onnx.core.signals import TRAINING_FILES
 from univbd_onnx.detect import alpha, screening, triggers
 from univbd_onnx.detect.baseline import Baseline
 from univbd_onnx.detect.calibration import calibration
@@ -26,6 +27,9 @@ from univbd_onnx.detect.signals import SIGNALS
 from univbd_onnx.detect.signals.signal import Fitted, Found, Signal
 from univbd_onnx.detect.stand_ins import PASSES as STAND_IN_PASSES
 from univbd_onnx.detect.stand_ins import stand_ins
+from univbd_onnx.detect.training import judging
+from univbd_onnx.detect.training.survey import Survey
+from univbd_onnx.inputs.folder import SAMPLED_FILES, Folder
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter
 
@@ -47,6 +51,7 @@ class Finding:
     pairs: list[ClassPair] = field(default_factory=list)
     pairs_tested: int = 0
     scores: np.ndarray | None = None
+    survey: Survey | None = None  # of the training files
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,8 @@ def planned_passes(classes: int, pictures: Tensor | None, options: Options) -> i
     fitted = sum(isinstance(SIGNALS[name], Fitted) for name in calibration().scores[mode_of(pictures)].signals)
     searching = screening.searched_count(classes) * (Margin.steps * Margin.width + fitted * BUDGET.passes)
     pairs = sum(PAIR_TESTS[name].passes(classes) for name in _pair_tests(classes, pictures, options))
-    return STAND_IN_PASSES * (pictures is None) + screening.passes(classes) + searching + pairs
+    files = 0 if options.data is None else min(len(Folder.of_training(options.data).names), SAMPLED_FILES)
+    return STAND_IN_PASSES * (pictures is None) + screening.passes(classes) + searching + pairs + files
 
 
 def examine(
@@ -81,6 +87,7 @@ def examine(
     """Search the classes and test them. Only the finding that is `reported` in full needs a trigger."""
     if options.method == "univbd":
         return _as_published(classifier, options, meter, check)
+    survey = None if pictures is None or options.data is None else Survey(classifier, pictures, options, meter)
     baseline = Baseline(classifier, stand_ins(classifier, meter) if pictures is None else pictures, options.seed)
     chosen = screening.select(baseline, meter)
     finding = _margins(baseline, chosen, options, meter, check)
@@ -93,11 +100,13 @@ def examine(
     tests |= {name: calibration().nulls[name].p_values(np.array(each.scores)) for name, each in pairs.items()}
 
     unknown = np.full(classifier.classes, np.nan)
-    finding = replace(
-        _decided(finding, alpha.weighted(tests), pairs, options.alpha),
-        scores=_for_all(chosen, search.scores, unknown),
-        z_scores={name: _for_all(chosen, z, unknown) for name, z in search.z_scores.items()},
-    )
+    scores = _for_all(chosen, search.scores, unknown)
+    z_scores = {name: _for_all(chosen, z, unknown) for name, z in search.z_scores.items()}
+    if survey:
+        scores, tests[TRAINING_FILES], z_scores[TRAINING_FILES] = judging.tested(survey.examine(), scores)
+
+    finding = _decided(finding, alpha.weighted(tests), pairs, options.alpha)
+    finding = replace(finding, scores=scores, z_scores=z_scores, survey=survey)
     if finding.flagged and reported:
         return replace(finding, evidence=_evidence(baseline, chosen, search, sources, finding, meter))
     return finding

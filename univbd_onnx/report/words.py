@@ -126,9 +126,9 @@ def _inputs(result: ScanResult) -> Facts:
     elif result.mode == "model" and result.p_value is not None:
         yield "Pictures", "none of yours, so built-in stand-ins were used"
     if files := result.training_files:
-        text = f"{counted(files.files, 'file')} from {files.folder}" + f"; {files.skipped:,} unreadable" * (
-            files.skipped > 0
-        )
+        among = f" of {files.listed:,}" * (files.listed > files.files + files.skipped)
+        text = f"{counted(files.files, 'file')}{among} from {files.folder}"
+        text += f"; {files.skipped:,} unreadable" * (files.skipped > 0)
         if files.traced:
             text += f"; those of class {', '.join(map(result.class_name, files.traced))} were ranked"
         yield (
@@ -188,12 +188,13 @@ def _run(result: ScanResult) -> Facts:
         yield "Run", ", ".join(parts)
     if searched and not result.traced:
         if result.measured:
-            yield "Measured", _rates(result.measured, result.mode)
+            yield "Measured", _rates(result.measured, result)
         yield "Not tested", _untested(result)
 
 
-def _rates(rates: Measured, mode: str | None) -> str:
-    how, advice = ("with images", "") if mode == "images" else ("without images", "; --images catches more")
+def _rates(rates: Measured, result: ScanResult) -> str:
+    how, advice = ("with images", "") if result.mode == "images" else ("without images", "; --images catches more")
+    how += " and training files" * (result.training_files is not None)
     models = f" on models with {rates.kind}" if rates.kind else ""
     caught = f"{rates.caught} of {rates.backdoored} backdoors ({rates.caught / rates.backdoored:.0%})"
     alarms = f"{rates.false_alarms} of {rates.clean} clean models"

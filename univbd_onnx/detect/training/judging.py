@@ -15,6 +15,7 @@ from univbd_onnx.detect.training.groups import Group, GroupSearch
 from univbd_onnx.detect.training.points import Points
 from univbd_onnx.detect.training.readings import Loader, readings
 
+CUT_OFF = 1.0  # of a file's score
 _MOST_CLASSES, _MOST_GROUPS = 8, 6
 _ACCUSING = 0.1  # the share of honest folders that may have a group in some class whose files are named
 
@@ -36,15 +37,13 @@ class Examined:
 
 
 def examine(
-    search: GroupSearch, baseline: Baseline, load: Loader, suspects: Sequence[int], only: bool = False
+    search: GroupSearch, baseline: Baseline, load: Loader, targets: Sequence[int] | None = None
 ) -> list[Examined]:
-    """The groups of the suspected classes and, unless `only` those count, the clearest groups of the others."""
-    groups = [group for target in suspects for group in search.groups(target)]
-    if not only:
-        classes = [each for each in search.oddest_classes()[:_MOST_CLASSES] if each not in suspects]
-        others = [group for target in classes for group in search.groups(target)]
-        others.sort(key=lambda group: -group.typical / max(group.floor, 1))
-        groups += others[: max(_MOST_GROUPS - len(groups), 0)]
+    """The groups of these classes or, by default, those of any class that stand clearest of the trusted pictures."""
+    classes = search.oddest_classes()[:_MOST_CLASSES] if targets is None else targets
+    groups = [group for target in classes for group in search.groups(target)]
+    if targets is None:
+        groups = sorted(groups, key=lambda group: -group.typical / max(group.floor, 1))[:_MOST_GROUPS]
     return [Examined(group, readings(group, search, baseline, load)) for group in groups]
 
 
@@ -53,11 +52,12 @@ def tested(examined: Iterable[Examined], search_scores: np.ndarray) -> tuple[np.
     files = scoring.by_class(((each.group.target, each.log_odds) for each in examined), len(search_scores))
     scores, nulls = scoring.with_search(files, search_scores), calibration().nulls
     alone = -np.expm1(special.xlog1py(1 / len(files), -nulls["files_alone"].p_values(files)))  # for one class
-    return scores, nulls["training_files"].p_values(scores), (-special.ndtri(alone)).clip(-2, 8)
+    z_scores = np.where(files > scoring.NO_GROUP, (-special.ndtri(alone)).clip(-2, 8), np.nan)
+    return scores, nulls["training_files"].p_values(scores), z_scores
 
 
 def suspicion(examined: Iterable[Examined], labels: Tensor, further: Points | None = None) -> Tensor:
-    """A score for each file, or for `further` ones. It passes 1 at the cut-off of an accused group of its class."""
+    """A score for each file, or for `further` ones. It is 0 unless its class has an accused group."""
     scores = torch.zeros(len(labels))
     for group in (each.group for each in examined if each.accused):
         positions = group.positions if further is None else group.positions_of(further)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from univbd_onnx.core.errors import ScanError
+from univbd_onnx.core.options import Options
+from univbd_onnx.core.results import TrainingFiles
 from univbd_onnx.detect.training import judging
 from univbd_onnx.detect.training.groups import LEAST_FILES, GroupSearch, remoteness
 from univbd_onnx.detect.training.judging import Examined
@@ -26,9 +28,14 @@ _MOST_ADDED = 100  # of the files beyond the sample, the most remote join the se
 class Survey:
     """Starts with a random sample of the folder, which is all that a scan reads."""
 
-    def __init__(self, classifier: Classifier, pictures: Tensor, folder: Folder, seed: int, meter: Meter) -> None:
-        self._folder, self._shape, self._meter = folder, classifier.shape, meter
-        self._describer = Describer(classifier, pictures, seed)
+    def __init__(self, classifier: Classifier, pictures: Tensor, options: Options, meter: Meter) -> None:
+        assert options.data is not None
+        self.folder = folder = Folder.of_training(options.data)
+        self._describer, self._shape, self._meter = (
+            Describer(classifier, pictures, options.seed),
+            classifier.shape,
+            meter,
+        )
         self.names, self.skipped = list[str](), 0
         parts = list(self._read(folder.names[:SAMPLED_FILES]))
         if len(self.names) < 2 * LEAST_FILES:
@@ -39,14 +46,19 @@ class Survey:
         self._classes = _subfolder_classes(self.names, sample.predicted.tolist())
         self._search = GroupSearch(sample, self._labels(self.names, sample), clean)
 
-    def examine(self, suspects: Sequence[int]) -> list[Examined]:
-        """The sample's clearest groups, and those of the suspected classes."""
-        return judging.examine(self._search, self._describer.baseline, self.pixels, suspects)
+    @property
+    def facts(self) -> TrainingFiles:
+        """What has been read so far."""
+        return TrainingFiles(str(self.folder.root), len(self.names), self.skipped, self.folder.listed)
+
+    def examine(self) -> list[Examined]:
+        """The sample's clearest groups."""
+        return judging.examine(self._search, self._describer.baseline, self.pixels)
 
     def trace(self, targets: Sequence[int]) -> Tensor:
-        """Read the rest of these classes' files, and give a score for each of `names`. Suspects are above 1."""
+        """Read the rest of these classes' files, and give a score for each of `names`."""
         sample, sampled = self._search, len(self.names)
-        beyond = self._folder.names[SAMPLED_FILES:]
+        beyond = self.folder.names[SAMPLED_FILES:]
         rest = [name for name in beyond if self._classes.get(_subfolder(name), targets[0]) in targets]
         self._meter.planned += len(rest)
         files = Points.joined([sample.files, *map(self._reduce, self._read(rest))])
@@ -56,19 +68,19 @@ class Survey:
         added = further[remoteness(files[further], sample.clean).argsort(descending=True)[:_MOST_ADDED]]
         chosen = torch.cat([torch.arange(sampled), added])
         search, baseline = GroupSearch(files[chosen], labels[chosen], sample.clean), self._describer.baseline
-        examined = judging.examine(search, baseline, lambda each: self.pixels(chosen[each]), targets, only=True)
+        examined = judging.examine(search, baseline, lambda each: self.pixels(chosen[each]), targets)
         scores = judging.suspicion(examined, labels, files)
         return scores.index_copy(0, chosen, judging.suspicion(examined, search.labels))
 
     def pixels(self, indices: Tensor) -> Tensor:
         """The pixels of some of the files in `names`."""
         chosen = tuple(self.names[index] for index in indices.tolist())
-        return decode_all(replace(self._folder, names=chosen), self._shape, len(chosen)).pixels
+        return decode_all(replace(self.folder, names=chosen), self._shape, len(chosen)).pixels
 
     def _read(self, names: Sequence[str]) -> Iterator[Points]:
         for first in range(0, len(names), _BATCH):
             batch = tuple(names[first : first + _BATCH])
-            pictures = decode_all(replace(self._folder, names=batch), self._shape, len(batch))
+            pictures = decode_all(replace(self.folder, names=batch), self._shape, len(batch))
             self.names += compress(batch, (name not in pictures.skipped for name in batch))
             self.skipped += len(pictures.skipped)
             if len(pictures.pixels):
