@@ -118,7 +118,7 @@ def print_table(columns: dict[str, Outcomes]) -> None:
 
 
 def record(columns: dict[str, Outcomes]) -> None:
-    """Replace these columns in the committed table of outcomes, and write the part that reports state as their rates."""
+    """Replace these columns in the committed table of outcomes, and write the part that reports state."""
     rows = [row for row in corpus.table(RECORDED) if row["mode"] not in columns]
     for mode, each in columns.items():
         for e, found in each.items():

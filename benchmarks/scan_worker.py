@@ -16,6 +16,8 @@ def main() -> None:
         facts["searched"] = [each.index for each in result.classes if not each.screened_out]
         facts["p_values"] = [each.p_value for each in result.classes]
         facts["scores"] = [getattr(each, "score", None) for each in result.classes]
+        facts["probes"] = [each.probes for each in result.classes]
+        facts["margins"] = [each.margin for each in result.classes]
         facts["gamma_p"] = min((each.gamma_p for each in result.classes if each.gamma_p is not None), default=None)
         Path(saved).write_text(json.dumps(facts))
 
