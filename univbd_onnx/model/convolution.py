@@ -52,10 +52,10 @@ def _forward(size: Sequence[int], weight: Tensor, bias: Tensor | None, group: in
     is_narrow = len(size) == 2 and size[1] <= _NARROW and min(w.kernel) > 1 and max(w.strides) == group == 1
     if is_narrow and weight.device.type == "cpu" and weight.dtype == torch.bfloat16:
         deep = weight[..., None].contiguous(memory_format=torch.channels_last_3d)
-        geometry = {"pads": [*w.before, 0, *w.after, 0], "dilations": [*w.dilations, 1]}
-        return partial(_along_the_batch, partial(convolve, weight=deep, bias=bias, **geometry))
-    geometry = {"pads": w.before + w.after, "strides": w.strides, "dilations": w.dilations}
-    return partial(convolve, weight=weight, bias=bias, group=group, **geometry)
+        pads, dilations = [*w.before, 0, *w.after, 0], [*w.dilations, 1]
+        return partial(_along_the_batch, partial(convolve, weight=deep, bias=bias, pads=pads, dilations=dilations))
+    pads = w.before + w.after
+    return partial(convolve, weight=weight, bias=bias, group=group, pads=pads, strides=w.strides, dilations=w.dilations)
 
 
 def _along_the_batch(convolution: Map, x: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def _gradient(size: Sequence[int], weight: Tensor, group: int, w: Window) -> Map
 
 
 def _transposed(weight: Tensor, group: int) -> Tensor:
-    swapped = weight.unflatten(0, (group, -1)).transpose(1, 2).flatten(0, 1)
+    swapped: Tensor = weight.unflatten(0, (group, -1)).transpose(1, 2).flatten(0, 1)
     return swapped.flip(2, 3).clone(memory_format=torch.channels_last)
 
 

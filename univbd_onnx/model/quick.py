@@ -72,11 +72,10 @@ def _scalars(program: Program, numbers: tuple[int, ...]) -> bool:
 
 def _activations(program: Program) -> Iterator[Step]:
     """A spelled-out activation is recognised by its values, and becomes torch's one kernel for it."""
-    activations = Activations(program)
+    activations, ramp = Activations(program), torch.linspace(-12, 12, 481)
     for base, run in activations.runs.items():
         if not program.live[base].is_floating_point():
             continue
-        ramp = torch.linspace(-12, 12, 481)
         curves = {base: ramp}
         for step in run:
             if not _scalars(program, step.inputs) or not curves.keys() >= set(program.sources(step)):

@@ -121,8 +121,7 @@ def concat_from_sequence(items: list[Tensor], *, axis: int, new_axis: int = 0) -
 def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0.0) -> Tensor:
     """Pad the last axes with a constant. Negative amounts crop."""
     if x.ndim == 4 and x.stride(1) == 1 < x.stride(3):  # under vmap, torch would not keep the channels last
-        before, after = (([0, 0, 0, 0, *side])[-4:] for side in (before, after))
-        before, after = ([side[axis] for axis in (0, 2, 3, 1)] for side in (before, after))
+        before, after = ([[0, 0, 0, 0, *side][axis] for axis in (-4, -2, -1, -3)] for side in (before, after))
         return _padded(x.movedim(1, 3), before, after, value).movedim(3, 1)
     return _padded(x, before, after, value)
 
