@@ -31,10 +31,12 @@ def ours(classifier: Classifier) -> tuple[np.ndarray, float]:
 def plain_module(path: Path) -> torch.nn.Module:
     """The model as ordinary torch layers. onnx2torch wants their weights as initializers."""
     model = onnx.load(path)
-    for node in [node for node in model.graph.node if node.op_type == "Constant"]:
-        node.attribute[0].t.name = node.output[0]
-        model.graph.initializer.append(node.attribute[0].t)
-        model.graph.node.remove(node)
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in list(model.graph.node):
+        if node.op_type == "Constant" or (node.op_type == "Identity" and node.input[0] in stored):
+            model.graph.initializer.append(stored[node.input[0]] if node.input else node.attribute[0].t)
+            model.graph.initializer[-1].name = node.output[0]
+            model.graph.node.remove(node)
     return onnx2torch.convert(model).eval()
 
 
