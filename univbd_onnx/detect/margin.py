@@ -1,4 +1,4 @@
-"""Each class's largest margin, found with few starts and normalised steps."""
+"""Each class's largest margin, found from one start with normalised steps."""
 
 import math
 
@@ -12,7 +12,7 @@ from univbd_onnx.search.probe import Probe, broadcast, cosine_decay, normalised
 class Margin(Probe):
     """Projected ascent with momentum from uniform noise, keeping the best image that each start has seen."""
 
-    steps, width = 30, 2
+    steps, width = 30, 1
     rate, momentum, tolerance = 0.5, 0.7, 1e-5
 
     def start(self, target: int) -> State:
