@@ -1,18 +1,12 @@
-"""Readings that the scan does not take, measured on fine-tuned development models to see whether they would help.
-
-Each idea's readings are added to the evidence of the cross-validated score, with weights that are cross-validated too.
-"""
+"""Measuring each idea's readings on one model."""
 
 from collections.abc import Callable
-from fnmatch import fnmatch
-from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import corpus, measure
+from benchmarks import corpus
 from benchmarks.corpus import Entry
 from benchmarks.zoo import networks
 from univbd_onnx.detect.baseline import Baseline
@@ -145,25 +139,3 @@ def measured(entry: Entry, seed: int) -> dict[str, list[float]]:
             (cosines[number].sum((1, 2)) - own.sum(0)) / len(SIGNALS) / (entry.classes - 1)
         ).tolist()
     return {"active": baseline.active.int().tolist()} | columns
-
-
-def fill(entry: Entry, work: Path) -> None:
-    corpus.cached(work / "measured/ideas" / f"{entry.name}.json", partial(measured, entry, int(entry.origin != "zoo")))
-    print(entry.name, flush=True)
-
-
-def suits(entry: Entry) -> bool:
-    """Fine-tuned development models with few classes are the typical ones, and the cheapest."""
-    return measure.suits(entry, "images") and entry.pretrained and entry.classes <= 8
-
-
-def main() -> None:
-    parser = corpus.arguments(__doc__)
-    parser.add_argument("--only", nargs="*", default=["*"], help="globs of the names to measure")
-    args = parser.parse_args()
-    entries = [e for e in corpus.entries(args.work) if suits(e) and any(fnmatch(e.name, glob) for glob in args.only)]
-    corpus.in_parallel(partial(fill, work=args.work), entries, args.jobs)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Readings that the scan does not take, and whether they would help."""
