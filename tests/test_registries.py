@@ -50,12 +50,11 @@ def test_a_real_download_from_hugging_face(tmp_path, capsys):
     (tmp_path / "p.toml").write_text(
         'exclude = ["onnx/model.onnx", "onnx/model_[!q]*", "onnx/model_q4*", "onnx/*int8*"]'
     )
-    places = f"hf://{TEXT_MODEL}@main", "hf://timm/resnet18.a1_in1k", "hf://no-name"
+    places = f"hf://{TEXT_MODEL}@main", "hf://no-name"
     assert call("scan", *places, "--config", tmp_path / "p.toml", "--format", "json") == 2
     assert [(model["path"], model["reason"]["code"]) for model in json.loads(capsys.readouterr().out)["models"]] == [
         (f"{places[0]}/onnx/model_quantized.onnx", "extra_inputs"),
-        (f"{places[1]}/model.safetensors", "other_format"),
-        (places[2], "download_failed"),
+        (places[1], "download_failed"),
     ]
 
 
@@ -66,6 +65,25 @@ def found(address):
             each.name.removeprefix(address): each.error.code if each.error else bool(model_digest(each.file))
             for each in find(address, lambda _: True, stack)
         }
+
+
+def pretend_hub(monkeypatch, remote, local, asked=("model", None)):
+    """The repository a/b is one folder, and the client's cache another."""
+    names = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*")]
+
+    def repo_info(name, repo_type, revision):
+        assert (name, repo_type, revision) == ("a/b", *asked)
+        return SimpleNamespace(sha="commit", siblings=[SimpleNamespace(rfilename=name) for name in names])
+
+    def snapshot_download(_, repo_type, revision, allow_patterns):
+        assert revision == "commit"
+        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(remote / name, local / name)
+        return local
+
+    monkeypatch.setattr(huggingface_hub, "repo_info", repo_info)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
 
 
 def save_external(folder):
@@ -90,27 +108,45 @@ def test_the_forms_of_a_hugging_face_address(tmp_path, monkeypatch, address, ask
     place("clean", remote / "net.bin")
     for name in ("other.pt", "config.json"):
         (remote / name).write_text("{}")
-    names = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*")]
-
-    def repo_info(name, repo_type, revision):
-        assert (name, repo_type, revision) == ("a/b", *asked)
-        return SimpleNamespace(sha="commit", siblings=[SimpleNamespace(rfilename=name) for name in names])
-
-    def snapshot_download(_, repo_type, revision, allow_patterns):
-        assert revision == "commit"
-        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
-            (local / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(remote / name, local / name)
-        return local
-
-    monkeypatch.setattr(huggingface_hub, "repo_info", repo_info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    pretend_hub(monkeypatch, remote, local, asked)
     assert found(f"hf://{address}") == expected
     assert not (local / "other.pt").exists()
     if local.exists():  # what else the client's cache holds makes no difference
         shutil.copy(remote / "other.pt", local)
         assert found(f"hf://{address}") == expected
     assert (local / "config.json").exists() == ("download_failed" not in expected.values())
+
+
+CLASSIFIER = {"config.json": '{"architectures": ["ViTForImageClassification"]}'}
+SHARD = "model-00001-of-00001.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("files", "path", "expected", "left"),
+    [
+        (CLASSIFIER | {"model.safetensors": "", "tf_model.h5": ""}, "", {"/model.safetensors": True}, {"tf_model.h5"}),
+        (CLASSIFIER | {"pytorch_model.bin": ""}, "", {"/pytorch_model.bin": "other_format"}, {"pytorch_model.bin"}),
+        (
+            CLASSIFIER | {"model.safetensors.index.json": json.dumps({"weight_map": {"w": SHARD}}), SHARD: ""},
+            "", {"/model.safetensors.index.json": True}, set(),
+        ),
+        (CLASSIFIER | {"model.safetensors": "", "onnx/m.onnx": ""}, "", {"/onnx/m.onnx": True}, {"model.safetensors"}),
+        (CLASSIFIER | {"model.safetensors": "", "onnx/m.onnx": ""}, "/model.safetensors", {"": True}, {"onnx/m.onnx"}),
+        (
+            {"config.json": '{"architectures": ["GPT2LMHeadModel"]}', "model.safetensors": ""},
+            "", {"/model.safetensors": "other_format"}, {"model.safetensors"},
+        ),
+        ({"saved_model.pb": "", "variables/variables.index": ""}, "/saved_model.pb", {"": True}, set()),
+        ({"a.keras": "", "b.tflite": ""}, "", {"/a.keras": True, "/b.tflite": True}, set()),
+    ],
+)  # fmt: skip
+def test_only_weights_that_will_be_scanned_are_downloaded(tmp_path, monkeypatch, files, path, expected, left):
+    for name, text in files.items():
+        (file := tmp_path / "remote" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    pretend_hub(monkeypatch, tmp_path / "remote", tmp_path / "local")
+    assert found(f"hf://a/b{path}") == expected
+    assert {name for name in files if not (tmp_path / "local" / name).exists()} == left
 
 
 def test_the_forms_of_an_mlflow_address(tmp_path, monkeypatch):
@@ -202,6 +238,7 @@ def test_actionlint_accepts_the_action_and_its_workflow(tmp_path):
     (tmp_path / ".git").mkdir()
     shutil.copy(ROOT / "action.yml", tmp_path)
     shutil.copy(ROOT / "recipes/github.yml", workflows)
+    shutil.copy(ROOT / ".github/workflows/ci.yml", workflows)
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     called = {"workflow_call": {"inputs": {name: {"type": "string"} for name in action["inputs"]}}}
     job = {"runs-on": "ubuntu-latest", "steps": action["runs"]["steps"]}

@@ -1,6 +1,7 @@
 """The library's functions. They load torch when they are first called.
 
 A bad setting raises ValueError. A model or folder that cannot be used raises nothing, and gives the verdict `error`.
+A model is a file, a saved model's folder, an `onnx.ModelProto`, or a torch module together with `shape`.
 `progress` is called with the work done and planned.
 """
 
@@ -14,7 +15,7 @@ from univbd_onnx.core.options import MAX_LOSS, Options, Settings
 from univbd_onnx.core.results import ScanResult
 
 if TYPE_CHECKING:
-    from univbd_onnx.commands.scan import Model
+    from univbd_onnx.commands.modules import Model
 
 Place = str | PathLike[str]
 Progress = Callable[[int, int], None]
@@ -30,9 +31,10 @@ def scan(
 ) -> ScanResult:
     """Scan one model for a backdoor. The keywords are the command's flags."""
     options = Options(images=images, data=data, **settings)
+    from univbd_onnx.commands import modules
     from univbd_onnx.commands import scan as command
 
-    return command.scan(model, options, progress)
+    return modules.on_model(model, options, lambda saved: command.scan(saved, options, progress))
 
 
 def inspect(
@@ -40,9 +42,10 @@ def inspect(
 ) -> ScanResult:
     """Do all that `scan` does before its search. The verdict is None if the model is ready to be scanned."""
     options = Options(images=images, data=data, **settings)
+    from univbd_onnx.commands import modules
     from univbd_onnx.commands import scan as command
 
-    return command.inspect(model, options)
+    return modules.on_model(model, options, lambda saved: command.inspect(saved, options))
 
 
 def trace(
@@ -56,9 +59,10 @@ def trace(
 ) -> ScanResult:
     """Find the training files that look poisoned, as the result's `suspect_files`. `target` is an index or a name."""
     options = Options(images=images, data=data, **settings)
+    from univbd_onnx.commands import modules
     from univbd_onnx.commands import trace as command
 
-    return command.trace(model, options, progress, target=target)
+    return modules.on_model(model, options, lambda saved: command.trace(saved, options, progress, target=target))
 
 
 def repair(

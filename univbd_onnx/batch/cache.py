@@ -11,6 +11,7 @@ from pathlib import Path
 from univbd_onnx import __version__
 from univbd_onnx.batch.task import Task
 from univbd_onnx.core.results import ScanResult
+from univbd_onnx.files import exportable
 from univbd_onnx.files.digests import digest_of, model_digest
 from univbd_onnx.files.writing import write_atomically
 from univbd_onnx.inputs.beside import files_beside
@@ -20,9 +21,9 @@ from univbd_onnx.report.document import from_json, to_json
 # These say more about the machine than about the model, so the next run tries again.
 _TRANSIENT = {
     "timeout", "crashed", "out_of_memory", "internal_error", "unreadable", "no_device", "cluster_failed",
-    "runtime_refused", "conversion_failed", "cross_check_failed",
+    "runtime_refused", "conversion_failed", "cross_check_failed", "missing_extra", "export_failed", "export_mismatch",
 }  # fmt: skip
-_LIBRARIES = ("onnxruntime", "onnxruntime-gpu", "onnx", "onnx2torch", "torch", "numpy", "scipy", "pillow")
+_LIBRARIES = ("onnxruntime", "onnxruntime-gpu", "onnx", "onnx2torch", "numpy", "scipy", "pillow", *exportable.LIBRARIES)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Cache:
         if isinstance(settings["labels"], str | Path):
             settings["labels"] = {"file": digest_of([Path(settings["labels"])])}
         digest, beside = model_digest(task.path), [(path.name, digest_of([path])) for path in files_beside(task.path)]
-        return Key(digest, _hashed(json.dumps([tool_digest(), digest, settings, beside])))
+        kind = exportable.source_format(task.path)  # the file's name has a say in it
+        return Key(digest, _hashed(json.dumps([tool_digest(), digest, kind, settings, beside])))
 
     def get(self, key: Key) -> ScanResult | None:
         """A damaged entry is a miss."""

@@ -17,10 +17,10 @@ import psutil
 
 from univbd_onnx import __version__
 from univbd_onnx.batch.parcel import Files, Parcel, pictures_of
-from univbd_onnx.batch.registries import client
 from univbd_onnx.batch.task import Task
 from univbd_onnx.batch.workers import Event, Worker
 from univbd_onnx.core.errors import ScanError, brief
+from univbd_onnx.core.extras import library
 from univbd_onnx.core.results import ScanResult
 from univbd_onnx.inputs.folder import Folder
 
@@ -71,11 +71,11 @@ def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float
 
 def _connected(address: str) -> ModuleType:
     """Only a node can join a cluster at HOST:PORT. Any other machine goes through Ray Client on that host."""
-    ray = client("ray", "ray")
+    ray = library("ray", "ray")
     if (direct := re.fullmatch(r"([^/]+):\d+", address)) and not _is_node():
         address = f"ray://{direct[1]}:{_CLIENT_PORT}"
     if address.startswith("ray://"):
-        client("grpc", "ray")
+        library("grpc", "ray")
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Ray puts in a handler of its own
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))

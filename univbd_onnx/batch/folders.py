@@ -4,12 +4,13 @@ import errno
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from univbd_onnx.core.errors import ScanError, unreadable
-from univbd_onnx.files import triton
-from univbd_onnx.files.formats import ONNX, Kind, kind_by_name, kind_of, not_scanned, twin_of
+from univbd_onnx.files import exportable, triton
+from univbd_onnx.files.formats import ONNX, Kind, kind_by_name, kind_of, not_scanned, safetensors_twin, twin_of
 from univbd_onnx.inputs.beside import files_beside
 
 _MOST_ROUTES = 1000  # to one folder; a few links among siblings can make more than could ever be walked
@@ -33,15 +34,17 @@ def models_in(
     kinds |= _inventory(root, wanted)
     kinds = {path: kinds[path] for path in sorted(kinds) if wanted(path)}
     exports = [path for path, kind in kinds.items() if kind is ONNX]
-    found = {path: Source(name(path), path) for path in exports}
+    scanned = to_export(kinds, exports)
+    found = {path: Source(name(path), path) for path in [*exports, *scanned]}
+    shards = shards_of(scanned)
     for path, kind in kinds.items():
         if isinstance(kind, ScanError):
             found[path] = Source(name(path), error=kind)
-        elif kind is ONNX:
+        elif path in found or path in shards:
             continue
-        elif kind.may_have_twin and (twin := twin_of(path, exports)):
-            note = f"Not scanned: {name(path)} ({kind.name}). The verdict is for the ONNX file alone."
-            found[twin].notes.append(note)
+        elif kind.may_have_twin and (twin := twin_of(path, exports) or safetensors_twin(path, scanned)):
+            alone = "the ONNX file" if twin in exports else "the safetensors weights"
+            found[twin].notes.append(f"Not scanned: {name(path)} ({kind.name}). The verdict is for {alone} alone.")
         else:
             found[path] = Source(name(path), path if path.exists() else None, not_scanned(kind))
     # A folder with two names holds each model once, unless the files beside it differ.
@@ -50,6 +53,24 @@ def models_in(
         beside = () if source.error else tuple(map(os.path.realpath, files_beside(path)))
         distinct.setdefault((os.path.realpath(path.parent), path.name, beside, str(source.error)), source)
     return list(distinct.values())
+
+
+def to_export(kinds: Mapping[Path, Kind | ScanError | None], exports: list[Path]) -> list[Path]:
+    """The models in other formats that are scanned. One that has been exported already is left to its ONNX file."""
+    return [
+        path
+        for path, kind in kinds.items()
+        if isinstance(kind, Kind) and kind.exportable and not (kind.may_have_twin and twin_of(path, exports))
+    ]
+
+
+def shards_of(models: list[Path]) -> set[Path]:
+    """The files that are scanned as parts of these models."""
+    shards: set[Path] = set()
+    for index in (path for path in models if path.name == exportable.INDEX):
+        with suppress(ScanError):  # its scan will say what is wrong with it
+            shards |= {index.parent / name for name in exportable.shard_names(index)}
+    return shards
 
 
 def _inventory(root: Path, wanted: Callable[[Path], bool]) -> dict[Path, Kind | ScanError]:

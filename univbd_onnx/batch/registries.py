@@ -1,18 +1,19 @@
 """Models in registries: Hugging Face repositories, and MLflow's models and runs."""
 
 import glob
-import importlib
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 
+from univbd_onnx.batch.folders import shards_of, to_export
 from univbd_onnx.core.errors import ScanError, brief
+from univbd_onnx.core.extras import library
 from univbd_onnx.files.content import is_onnx
 from univbd_onnx.files.digests import weight_names
+from univbd_onnx.files.exportable import SAVED_MODEL
 from univbd_onnx.files.formats import ONNX, kind_by_name
 
 _DESCRIPTIONS = (".json", ".pbtxt", ".txt", ".yaml", ".yml")  # small files, which may describe a model
@@ -32,17 +33,6 @@ class Download:
         return "/".join([address, *path.relative_to(self.chosen).parts])
 
 
-def client(module: str, extra: str) -> ModuleType:
-    """The library of an optional extra."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        hint = f"Install it with the extra: pip install 'univbd-onnx[{extra}]'."
-        raise ScanError(
-            "missing_extra", f"This needs {module}, which cannot be imported: {brief(error)}.", hint
-        ) from error
-
-
 @contextmanager
 def _fetching(address: str) -> Iterator[None]:
     try:
@@ -53,8 +43,8 @@ def _fetching(address: str) -> Iterator[None]:
 
 
 def from_hugging_face(address: str, wanted: Callable[[str], bool]) -> Download:
-    """Fetch one commit into the client's cache. Weights in other formats are listed, and not downloaded."""
-    hub = client("huggingface_hub", "hf")
+    """Fetch one commit into the client's cache. Weights that will not be scanned are listed, and not downloaded."""
+    hub = library("huggingface_hub", "hf")
     with _fetching(address):
         uri = hub.parse_hf_uri(address)
         inside = Path(uri.path_in_repo)
@@ -74,22 +64,28 @@ def from_hugging_face(address: str, wanted: Callable[[str], bool]) -> Download:
             patterns = [glob.escape(file.as_posix()) for file in some]
             return Path(hub.snapshot_download(uri.id, repo_type=uri.type, revision=about.sha, allow_patterns=patterns))
 
-        needed = {
-            file
-            for file in chosen
-            if kind_by_name(file, files) in (None, ONNX) and wanted(Download(Path(), inside).name(address, file))
-        }
-        described = needed | {file for file in files if file.suffix in _DESCRIPTIONS}
+        described = {file for file in files if file.suffix in _DESCRIPTIONS}
         root = fetch(described or {min(files, key=lambda file: file.name != ".gitattributes")})
-        weights = {file.parent / name for file in needed if is_onnx(root / file) for name in weight_names(root / file)}
-        if missing := (weights & files) - described:
-            fetch(missing)
-    return Download(root, root / inside, frozenset(root / file for file in chosen - weights))
+        listing = {root / file for file in files}
+
+        def fetch_listed(paths: Iterable[Path]) -> None:
+            if missing := {path.relative_to(root) for path in listing.intersection(paths)} - described:
+                fetch(missing)
+
+        asked = [root / file for file in chosen if wanted(Download(Path(), inside).name(address, file))]
+        kinds = {path: kind_by_name(path, listing) for path in asked}
+        fetch_listed(needed := [path for path in asked if kinds[path] in (None, ONNX)])
+        exports = [path for path in needed if kinds[path] is ONNX or is_onnx(path)]
+        weights = {path.parent / name for path in exports for name in weight_names(path)}
+        others = to_export(kinds, exports)
+        variables = [path.with_name("variables") for path in others if path.name == SAVED_MODEL]
+        fetch_listed([*weights, *others, *shards_of(others), *(path for path in listing if path.parent in variables)])
+    return Download(root, root / inside, frozenset({root / file for file in chosen} - weights))
 
 
 def from_mlflow(address: str, downloads: ExitStack) -> Download:
     """Fetch a model or a run's artifacts. One file comes with its folder, which holds its weights and settings."""
-    mlflow = client("mlflow", "mlflow")
+    mlflow = library("mlflow", "mlflow")
 
     def fetch(uri: str) -> Path:
         folder = downloads.enter_context(tempfile.TemporaryDirectory(prefix="univbd-onnx-"))

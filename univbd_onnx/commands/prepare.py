@@ -17,14 +17,16 @@ from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import Alternative, ClassResult, CrossCheck, InputDomain, Reason, ScanResult, Verdict
 from univbd_onnx.detect.baseline import LEAST_PICTURES
-from univbd_onnx.files import reading
+from univbd_onnx.export.files import exported
+from univbd_onnx.files import exportable, reading
+from univbd_onnx.files.digests import model_digest
 from univbd_onnx.inputs import sizes, usable
 from univbd_onnx.inputs.conventions import Candidate
 from univbd_onnx.inputs.domain import Choice, choose_domain
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.labels import given_labels
 from univbd_onnx.inputs.pictures import Pictures, common_size, read_pictures
-from univbd_onnx.inputs.stated import Statement, statements
+from univbd_onnx.inputs.stated import Statement, stated_in_files, statements
 from univbd_onnx.inputs.synthetic import synthetic_pictures
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.model.inference import batch_size
@@ -86,8 +88,9 @@ class Subject:
 def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject:
     """Raises ScanError if the model cannot be scanned as asked."""
     device = _device(options.device)
-    file = reading.read(model)
-    draft.update(digest=file.digest, device=str(device))
+    model = exportable.model_file(model) if isinstance(model, Path) else model
+    file = _read(model, options, draft)
+    draft.update(device=str(device))
     stated = statements(model if isinstance(model, Path) else None, file.proto)
     folder = Folder.at(options.images) if options.images is not None else None
     size, size_source = _size(options, stated, folder)
@@ -139,6 +142,19 @@ def prepare(model: Path | ModelProto, options: Options, draft: Draft) -> Subject
 
     _check(Classifier(network, domain), Classifier(on_cpu, domain), draft)
     return Subject(network, choice.candidates, _for_probes(Classifier(network, domain), feed, names, draft))
+
+
+def _read(model: Path | ModelProto, options: Options, draft: Draft) -> reading.ModelFile:
+    """An ONNX model, or the export of a model in another format. Either way the digest is that of the user's files."""
+    if not (isinstance(model, Path) and (kind := exportable.source_format(model))):
+        file = reading.read(model)
+        draft.update(digest=file.digest)
+        return file
+    draft.update(digest=(digest := model_digest(model)))
+    size = options.shape or _size(options, list(stated_in_files(model)), None)[0]
+    file, record = exported(model, kind, digest, size)
+    draft.update(export=record.export, notes=[*draft.result.notes, *record.notes])
+    return file
 
 
 def _size(options: Options, stated: list[Statement], folder: Folder | None) -> tuple[tuple[int, int] | None, str]:

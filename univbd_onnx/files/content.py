@@ -19,19 +19,38 @@ class Format:
 
 EXPORT = "Export the model to ONNX with its own framework, and scan that file."
 UNPACK = "Unpack it, and scan the files inside."
+MODELSCAN = "modelscan checks a file for malicious code, which this tool does not."
+PICKLE = (
+    "A pickle can run code, so it is never opened. In the program that builds the model, run "
+    '`torch.onnx.export(model.eval(), (torch.rand(1, 3, 224, 224),), "model.onnx")` with your picture size, '
+    f"and scan that file. {MODELSCAN}"
+)
+HDF5 = f'If you trust it, run `keras.saving.load_model(PATH).save("model.keras")`, and scan that file. {MODELSCAN}'
+SAFETENSORS = (
+    "To be scanned it must be named model.safetensors, and lie beside the config.json of a timm or transformers "
+    "image classifier. Otherwise export the model to ONNX, and scan that file."
+)
+LFS_POINTER = Format(rb"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with `git lfs pull`.", True)
+TFLITE = Format(rb"....TFL3", "a TFLite model", "Give it a name that ends in .tflite.")
 WEB_PAGE = Format(rb"<", "a web page or XML", "Download it again, from the link to the raw file.")
 _FORMATS = [
-    Format(rb"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with `git lfs pull`.", True),
-    Format(rb"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or a Keras model", f"{UNPACK} {EXPORT}", True),
+    LFS_POINTER,
+    Format(rb"PK\x03\x04.{26}[^\0]*?/data\.pkl", "a PyTorch checkpoint", PICKLE, True),
+    Format(
+        rb"PK\x03\x04",
+        "a zip archive, such as a PyTorch checkpoint or a Keras model",
+        f"{UNPACK} A Keras model needs a name that ends in .keras.",
+        True,
+    ),
     Format(rb"\x1f\x8b\x08", "a gzip archive", UNPACK, True),
     Format(
         rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf|Rar!|.{257}ustar", "an archive", UNPACK, True
     ),
-    Format(rb"\x80([\x02\x03][c\x8a}\]]|[\x04\x05]\x95)", "a Python pickle, such as a PyTorch checkpoint", EXPORT),
-    Format(rb"\x89HDF", "an HDF5 file, such as a Keras model", EXPORT),
-    Format(rb"....TFL3", "a TFLite model", "Convert it with `python -m tf2onnx.convert --tflite`."),
+    Format(rb"\x80([\x02\x03][c\x8a}\]]|[\x04\x05]\x95)", "a Python pickle, such as a PyTorch checkpoint", PICKLE),
+    Format(rb"\x89HDF", "an HDF5 file, such as a Keras model", HDF5),
+    TFLITE,
     Format(rb"....ORTM", "in onnxruntime's own .ort format", "Scan the .onnx file that it was made from."),
-    Format(rb'....\x00{4}\{"', "a safetensors file", EXPORT),
+    Format(rb'....\x00{4}\{"', "a safetensors file", SAFETENSORS),
     Format(rb"[fp]trt", "a TensorRT engine", "Scan the .onnx file that it was made from."),
     Format(rb"GGUF", "a GGUF file", EXPORT),
     WEB_PAGE,

@@ -2,15 +2,17 @@
 
 import hashlib
 import mmap
+import os
 import stat
 from collections.abc import Iterable
 from pathlib import Path
 
 from univbd_onnx.core.errors import ScanError, as_invalid, unreadable
+from univbd_onnx.files import exportable
 
 
 def weight_names(model: Path) -> list[str]:
-    """The names that a model gives its external data files. A file that is not ONNX has none."""
+    """The names that an ONNX model gives its external data files. Any other file has none."""
     try:
         if not stat.S_ISREG(model.stat().st_mode):  # a pipe or a device may never end
             raise OSError(0, "it is not a regular file", model)
@@ -28,13 +30,15 @@ def weight_names(model: Path) -> list[str]:
 
 @as_invalid()
 def weight_files(model: Path) -> dict[str, Path]:
-    """A model's external data files, by the names that it gives them. Raises ScanError as a scan would."""
-    if not (names := weight_names(model)):
+    """A model's external data, or its parts if it is not ONNX, by their names. Raises ScanError as a scan would."""
+    is_exportable = os.path.isfile(model) and exportable.source_format(model)  # noqa: PTH113
+    if not (names := exportable.part_names(model) if is_exportable else weight_names(model)):
         return {}
     from univbd_onnx.files.storage import locate
 
     try:
-        return {name: locate(name, model) for name in names}
+        beside = model.with_name(exportable.CONFIG) if is_exportable else None  # it may be a link to anywhere
+        return {name: beside if beside and name == beside.name else locate(name, model) for name in names}
     except OSError as error:
         raise unreadable(error) from error
 
@@ -52,5 +56,5 @@ def digest_of(paths: Iterable[Path]) -> str:
 
 
 def model_digest(model: Path) -> str:
-    """The digest that a model's report gives. It covers the graph and then the external data."""
+    """The digest that a model's report gives. It covers the file and then its external data or its parts."""
     return digest_of([model, *weight_files(model).values()])

@@ -42,10 +42,11 @@ class Statement:
 
 def statements(path: Path | None, proto: ModelProto) -> list[Statement]:
     """Every source that is there, the most trusted first."""
-    return [*(_files(path) if path else ()), _metadata(proto)]
+    return [*(stated_in_files(path) if path else ()), _metadata(proto)]
 
 
-def _files(model: Path) -> Iterator[Statement]:
+def stated_in_files(model: Path) -> Iterator[Statement]:
+    """What the files beside a model say, the most trusted first."""
     readers = {
         "processor_config.json": _processor,
         "preprocessor_config.json": _preprocessor,
