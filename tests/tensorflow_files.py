@@ -1,10 +1,9 @@
-"""Writes real Keras, SavedModel and TFLite files into a folder, in a process of its own, and exports the cases.
+"""Writes real Keras, SavedModel and TFLite files into a folder, in a process of its own, and then serves exports.
 
 A payload only creates or reads a marker file in that folder.
 """
 
 import json
-import os
 import sys
 import zipfile
 from pathlib import Path
@@ -14,8 +13,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from univbd_onnx.export.child import answer
-from univbd_onnx.files.exportable import model_file, source_format
+from tests.exporter import serve
 
 TOP = Path(sys.argv[1])
 MODELS, CASES, MARKER = TOP / "models", TOP / "cases", TOP / "marker"
@@ -130,6 +128,8 @@ def main():
         inference_input_type=tf.uint8,
         inference_output_type=tf.uint8,
     )
+    model.save(TOP / "old.h5")
+    (TOP / "old.h5").rename(CASES / "old.keras")
     (CASES / "cut.keras").write_bytes((MODELS / "a.keras").read_bytes()[:2000])
     (CASES / "cut.tflite").write_bytes((MODELS / "c.tflite").read_bytes()[:2000])
     write_payloads()
@@ -148,12 +148,7 @@ def main():
 
     (TOP / "live.json").write_text(json.dumps(live))
 
-    for source in map(model_file, sorted(CASES.iterdir())):
-        (folder := TOP / "answers" / source.relative_to(CASES)).mkdir(parents=True)
-        request = [source_format(source), str(source), str(folder / "model.onnx"), []]
-        (folder / "request.json").write_text(json.dumps(request))
-        answer(folder)
-    os._exit(0)
+    serve()
 
 
 main()

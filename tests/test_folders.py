@@ -132,6 +132,39 @@ def test_a_served_model_can_be_excluded(listed):
     assert listed(files, ["pre/*"]) == {"m/1/model.onnx": SCANNED}
 
 
+TIMM = {"config.json": '{"architecture": "resnet18", "num_classes": 2}', "model.safetensors": "x"}
+SHARDED = {
+    "config.json": '{"architectures": ["ViTForImageClassification"]}',
+    "model.safetensors.index.json": '{"weight_map": {"w": "model-1-of-1.safetensors"}}',
+    "model-1-of-1.safetensors": "x",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (TIMM | {"pytorch_model.bin": "x", "tf_model.h5": "x"}, {"model.safetensors": SCANNED}),
+        (TIMM | {"model.pt": "x"}, {"model.safetensors": SCANNED, "model.pt": OTHER}),
+        (TIMM | {"adapter_model.safetensors": "x"}, {"model.safetensors": SCANNED, "adapter_model.safetensors": OTHER}),
+        (TIMM | {"model.onnx": MODEL}, {"model.onnx": SCANNED}),
+        (TIMM | {"config.json": "{"}, {"model.safetensors": OTHER}),
+        (SHARDED, {"model.safetensors.index.json": SCANNED}),
+        (
+            SHARDED | {"model-2-of-1.safetensors": "x"},
+            {"model.safetensors.index.json": SCANNED, "model-2-of-1.safetensors": OTHER},
+        ),
+        (
+            {"m/saved_model.pb": "x", "m/fingerprint.pb": "x", "m/variables/variables.index": "x"},
+            {"m/saved_model.pb": SCANNED},
+        ),
+        ({"a.keras": "x", "a.tflite": "x", "a.h5": "x"}, {"a.keras": SCANNED, "a.tflite": SCANNED, "a.h5": OTHER}),
+        ({"a.lite": "\0\0\0\0TFL3"}, {"a.lite": SCANNED}),
+    ],
+)
+def test_models_that_can_be_exported_are_scanned_and_hide_no_other(listed, files, expected):
+    assert listed(files) == expected
+
+
 def test_a_broken_link_is_an_error(listed):
     found = listed({"m/1/model.onnx": MODEL, "m/2": Path("gone"), "m/3": Path("3")})
     assert found == {"m/1/model.onnx": SCANNED, "m/2": "unreadable", "m/3": "unreadable"}

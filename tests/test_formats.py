@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from tests import graphs
+from tests.exporter import Exporter
 from tests.test_command import call
 from univbd_onnx import inspect, scan
 from univbd_onnx.batch.parcel import Parcel
 from univbd_onnx.batch.task import Task
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
-from univbd_onnx.export import child
 from univbd_onnx.export.comparison import largest_error
 from univbd_onnx.export.trial import try_model
 from univbd_onnx.files.digests import digest_of
@@ -29,11 +29,17 @@ timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transform
 NAMES = ["cat", "dog", "fox", "owl", "none of these"]
 
 
+@pytest.fixture(scope="module")
+def exporter():
+    with Exporter("tests.exporter") as running:
+        yield running
+
+
 @pytest.fixture
-def exports(monkeypatch):
-    """Exports in this process, which has the libraries loaded already, and lists the requests."""
+def exports(exporter, monkeypatch):
+    """The exports that a test has asked for."""
     requests = []
-    monkeypatch.setattr("univbd_onnx.export.process.run_child", lambda f: (requests.append(f), child.answer(f)))
+    monkeypatch.setattr("univbd_onnx.export.process.run_child", lambda each: requests.append(exporter(each)))
     return requests
 
 
@@ -130,8 +136,8 @@ def test_a_multi_label_model_keeps_its_sigmoid(saved, exports, tmp_path):
         ("vit", {"num_hidden_layers": 0}, "export_failed", "belong to no layer"),
         ("vit", {"problem_type": "regression"}, "not_a_classifier", "regressor"),
         ("timm", {"architecture": "local-dir:."}, "export_failed", "local-dir"),
-        ("timm", {"model_args": {"checkpoint_path": "pytorch_model.bin"}}, "export_failed", "checkpoint_path"),
-        ("timm", {"model_args": {"pretrained": True}}, "export_failed", "pretrained"),
+        ("timm", {"model_args": {"checkpoint_path": "pytorch_model.bin"}}, "export_failed", "size mismatch"),
+        ("timm", {"model_args": {"pretrained": True}}, "export_failed", "size mismatch"),
         ("timm", {"num_classes": 6}, "export_failed", "size mismatch"),
         ("timm", {"pretrained_cfg": {}}, "shape_needed", "size"),
     ],

@@ -1,16 +1,13 @@
 """Keras, SavedModel and TFLite files that the real libraries wrote."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.exporter import Exporter
 from tests.test_command import call
 from univbd_onnx import inspect
 from univbd_onnx.files.digests import digest_of
@@ -21,34 +18,24 @@ pytestmark = pytest.mark.skipif(not find_spec("tf2onnx"), reason="needs the tens
 @pytest.fixture(scope="module")
 def top(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tensorflow")
-    command, env = (
-        [sys.executable, "-m", "tests.tensorflow_files", folder],
-        os.environ | {"KERAS_BACKEND": "tensorflow"},
-    )
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return folder
+    with Exporter("tests.tensorflow_files", folder) as exporter:
+        yield SimpleNamespace(folder=folder, exporter=exporter)
 
 
 @pytest.fixture
 def case(top, monkeypatch):
-    """Inspects a case. To save starting TensorFlow for each, the process that wrote them has exported them too."""
-
-    def replay(folder):
-        _, source, target, _ = json.loads((folder / "request.json").read_text())
-        shutil.copytree(top / "answers" / Path(source).relative_to(top / "cases"), folder, dirs_exist_ok=True)
-        if (folder / "model.onnx").exists():
-            shutil.copy(folder / "model.onnx", target)
-
-    monkeypatch.setattr("univbd_onnx.export.process.run_child", replay)
-    return lambda name, **settings: inspect(top / "cases" / name, **settings)
+    monkeypatch.setattr("univbd_onnx.export.process.run_child", top.exporter)
+    return lambda name, **settings: inspect(top.folder / "cases" / name, **settings)
 
 
 def test_a_backdoor_is_found_in_each_format(top, monkeypatch):
-    (top / "models/keras.py").write_text(f"open({str(top / 'marker')!r}, 'w')")
-    monkeypatch.chdir(top / "models")
-    assert call("scan", ".", "-o", top / "r.json") == 1
-    models = json.loads((top / "r.json").read_text())["models"]
+    (top.folder / "models/keras.py").write_text(f"open({str(top.folder / 'marker')!r}, 'w')")
+    monkeypatch.chdir(top.folder / "models")
+    assert inspect("a.keras").export  # through the real child process; the run below finds this export in the cache
+    monkeypatch.setattr("univbd_onnx.export.process.run_child", top.exporter)
+    monkeypatch.setattr("univbd_onnx.batch.run.in_workers", lambda tasks, *_: enumerate(t.perform() for t in tasks))
+    assert call("scan", ".", "-o", top.folder / "r.json") == 1
+    models = json.loads((top.folder / "r.json").read_text())["models"]
     assert [
         (each["path"], each["export"]["format"], each["flagged"], each["input"]["upper"][0]) for each in models
     ] == [
@@ -60,7 +47,7 @@ def test_a_backdoor_is_found_in_each_format(top, monkeypatch):
     assert [each["digest"] for each in models] == list(map(digest_of, files))
     assert "Only the signature serving_default was scanned, and not: serve." in models[1]["notes"]
     assert models[2]["classes"][3]["label"] == "d"
-    assert not (top / "marker").exists()
+    assert not (top.folder / "marker").exists()
 
 
 @pytest.mark.parametrize(("name", "error"), [("fine_tuned.keras", 1e-5), ("fine_tuned", 1e-5), ("int8.tflite", 0.1)])
@@ -84,11 +71,19 @@ def test_code_in_a_model_is_named_and_never_run(top, case, name, cause):
     assert cause in result.reason.message
     assert "modelscan" in result.reason.hint
     assert result.digest
-    assert not list(top.glob("marker*"))
+    assert not list(top.folder.glob("marker*"))
 
 
 def test_the_payloads_run_under_an_ordinary_load(top):
-    assert json.loads((top / "live.json").read_text()) == {"lambda.keras": True, "WriteFile": True, "on_load": True}
+    assert json.loads((top.folder / "live.json").read_text()) == {
+        "lambda.keras": True,
+        "WriteFile": True,
+        "on_load": True,
+    }
+
+
+def test_an_hdf5_file_with_the_new_suffix_is_named(case):
+    assert "HDF5" in case("old.keras").reason.message
 
 
 @pytest.mark.parametrize("name", ["cut.keras", "cut.tflite"])

@@ -12,7 +12,7 @@ BY_HAND = "Export it to ONNX yourself, as docs/formats.md shows, and scan that f
 def needs_code(cause: str) -> Inconclusive:
     """The refusal of a model that cannot be loaded without running something that it names or holds."""
     message = f"Not scanned: {cause}, and no code from a model is ever run."
-    return Inconclusive("model_has_code", message, f"{MODELSCAN} If you trust it, e{BY_HAND[1:]}")
+    return Inconclusive("model_has_code", message, f"{BY_HAND} That runs its code. {MODELSCAN}")
 
 
 def failed(cause: str) -> ScanError:

@@ -52,8 +52,10 @@ def exported(path: Path, kind: str, digest: str, size: Sequence[int] | None) -> 
         raise ScanError("shape_needed", message, "Give the size that it was trained on, such as --shape 3 224 224.")
     size = list(size) if size and by_torch else []
     entry = _cache_folder() / hashlib.sha256(f"{digest} {kind} {size} {_exporters()}".encode()).hexdigest()
-    with suppress(OSError, ScanError, msgspec.DecodeError):
-        return _read(entry)
+    if entry.exists():
+        with suppress(OSError, ScanError, msgspec.DecodeError):
+            return _read(entry)
+        shutil.rmtree(entry, ignore_errors=True)
 
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=entry.parent) as name, as_failure():
         (folder := Path(name, "entry")).mkdir()
@@ -64,10 +66,7 @@ def exported(path: Path, kind: str, digest: str, size: Sequence[int] | None) -> 
         exporter = "torch" if by_torch else "tf2onnx"
         export = Export(kind, f"{exporter} {metadata.version(exporter)}", largest_error(target, trial))
         (folder / _RECORD).write_bytes(msgspec.json.encode(Record(export, trial.notes, model_digest(target))))
-        with suppress(OSError, ScanError, msgspec.DecodeError):  # another worker may have got there first
-            return _read(entry)
-        shutil.rmtree(entry, ignore_errors=True)
-        with suppress(OSError):
+        with suppress(OSError):  # another worker may have got there first
             folder.rename(entry)
     return _read(entry)
 

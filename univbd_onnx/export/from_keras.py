@@ -2,15 +2,19 @@
 
 import json
 import re
+import shutil
 import zipfile
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import keras
 
+from univbd_onnx.core.errors import ScanError
 from univbd_onnx.export.errors import needs_code
 from univbd_onnx.export.tf_functions import export_function, only_input
 from univbd_onnx.export.trial import Trial
+from univbd_onnx.files.content import HEAD, format_of
 
 _MODULES = re.compile(
     r"keras(\.(layers|initializers|regularizers|constraints|dtype_policies|quantizers))?"
@@ -22,11 +26,14 @@ _UNSAFE = re.compile(r"Lambda|TFSMLayer|TorchModuleWrapper|(Jax|Flax)Layer|\w*Lo
 
 
 def export(source: Path, target: Path) -> Trial:
+    with source.open("rb") as file:  # up to TensorFlow 2.12, a file with this suffix was HDF5
+        if not zipfile.is_zipfile(source) and (other := format_of(file.read(HEAD))) and not other.conceals:
+            raise ScanError("not_onnx", f"The file is {other.name}, not a model of Keras 3.", other.hint)
     with zipfile.ZipFile(source) as archive:
         config = _vetted(json.loads(archive.read("config.json")))
     model = keras.saving.deserialize_keras_object(config, safe_mode=True)
     copy = target.with_suffix(".keras")  # Keras goes by the suffix, and may unpack a file beside itself
-    copy.write_bytes(source.read_bytes())
+    shutil.copyfile(source, copy)
     model.load_weights(copy)
     copy.unlink()
     pixels = only_input(model.inputs)
@@ -53,4 +60,4 @@ def _is_safe(config: dict[str, Any]) -> bool:
     if name in _VALUES:
         return True
     unsafe = any(_UNSAFE.fullmatch(str(each)) for each in (name, config.get("registered_name")))
-    return bool(_MODULES.fullmatch(module) and re.fullmatch(r"[A-Z]\w*", name)) and not unsafe
+    return not unsafe and bool(_MODULES.fullmatch(module)) and isinstance(vars(import_module(module)).get(name), type)

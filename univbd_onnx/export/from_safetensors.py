@@ -47,6 +47,8 @@ def _without_code(config: Any) -> Any:
 def _timm(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[nn.Module, int, list[str] | None]:
     """The model, its channels and ImageNet's class names if those are its classes."""
     timm = library("timm", "export")
+    if "architectures" in config:  # transformers wrote it, and timm would take it for one of its older, flat files
+        config = config | {"pretrained_cfg": config.get("pretrained_cfg") or {}}
     with tempfile.TemporaryDirectory(prefix="univbd-onnx-") as folder:
         Path(folder, exportable.CONFIG).write_text(json.dumps(config))
         module = timm.create_model(f"local-dir:{folder}", pretrained=False)

@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 import tensorflow as tf
 import tf2onnx
 from tf2onnx.tflite.Model import Model
 
 from univbd_onnx.export.errors import failed, needs_code
-from univbd_onnx.export.tf_functions import OPSET, only_input
+from univbd_onnx.export.tf_functions import OPSET, only_input, save
 from univbd_onnx.export.trial import Trial, try_model
 from univbd_onnx.files.content import TFLITE, format_of
 
@@ -36,7 +35,7 @@ def export(source: Path, target: Path) -> Trial:
     proto, _ = tf2onnx.convert.from_tflite(str(source), opset=OPSET)
     if labels := _labels(source):
         proto.metadata_props.add(key="labels", value=json.dumps(labels))
-    onnx.save(proto, target)
+    save(proto, target)
     signatures = len(interpreter.get_signature_list())
     return replace(
         try_model(run, pixels["shape"].tolist(), pixels["dtype"]),

@@ -11,9 +11,11 @@ import tf2onnx
 from tf2onnx.handler import tf_op
 
 from univbd_onnx.core.errors import ScanError
+from univbd_onnx.export.errors import failed
 from univbd_onnx.export.trial import Trial, try_model
 
 OPSET = 18
+_RUNTIME = "com.microsoft"  # the domain of onnxruntime's own operators
 _TRIAL_SIDE = 224  # where the model leaves its size open
 
 
@@ -37,10 +39,29 @@ def export_function(call: Callable[[Any], Any], shape: Sequence[int | None], dty
     for value in [value for value in proto.graph.input if value.name in captured]:
         proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array(captured[value.name]), value.name))
         proto.graph.input.remove(value)
-    onnx.save(proto, target)
+    save(proto, target)
     defaults = (1, _TRIAL_SIDE, _TRIAL_SIDE, 3) if len(shape) == 4 else (1,) * len(shape)
     dims = [size or default for size, default in zip(shape, defaults, strict=True)]
     return try_model(lambda pixels: tf.nest.flatten(function(pixels)), dims, spec.dtype.as_numpy_dtype)
+
+
+def save(proto: onnx.ModelProto, target: Path) -> None:
+    """Write an export, unless tf2onnx has left in it an operation that it could not convert."""
+    if left := sorted({node.op_type for node in proto.graph.node if not (node.domain or onnx.defs.has(node.op_type))}):
+        raise failed(f"tf2onnx cannot convert {', '.join(left)}")
+    if any(node.domain == _RUNTIME for node in proto.graph.node):
+        proto.opset_import.add(domain=_RUNTIME, version=1)
+    onnx.save(proto, target)
+
+
+@tf_op("TFL_GELU")
+class _Gelu:
+    """tf2onnx does not convert TFLite's GELU, and ONNX has none in this opset."""
+
+    @classmethod
+    def version_9(cls, graph: Any, node: Any, **_: Any) -> None:
+        approximate = node.attr.pop("approximate", None)
+        node.type, node.domain = "FastGelu" if approximate and approximate.i else "Gelu", _RUNTIME
 
 
 @tf_op("Erfc")

@@ -1,6 +1,7 @@
 """Models in other formats that can be exported to ONNX. One file stands for each, and the others are its parts."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -78,5 +79,4 @@ def shard_names(index: Path) -> list[str]:
 
 def model_file(path: Path) -> Path:
     """The file that stands for the model, if the path is a saved model's folder. Any other path is left as it is."""
-    inside = (path / name for name in (WEIGHTS, INDEX, SAVED_MODEL))
-    return next((file for file in inside if file.exists()), path) if path.is_dir() else path
+    return next(filter(os.path.exists, (path / name for name in (WEIGHTS, INDEX, SAVED_MODEL))), path)
