@@ -1,5 +1,5 @@
 name: univbd-onnx
-description: Scan ONNX image classifiers for backdoors, and fail the job unless none is detected.
+description: Scan image classifiers for backdoors, and fail the job unless none is detected.
 inputs:
   paths:
     description: Files, folders, hf://owner/name[@revision], models:/name/version or runs:/id, one a line.
@@ -8,7 +8,7 @@ inputs:
     description: A TOML policy file.
     default: ""
   extras:
-    description: Optional extras to install, such as hf,mlflow.
+    description: Optional extras to install, such as export,tensorflow,mlflow.
     default: ""
 outputs:
   status:
