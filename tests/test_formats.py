@@ -132,6 +132,7 @@ def test_a_multi_label_model_keeps_its_sigmoid(saved, exports, tmp_path):
         ("vit", {"auto_map": {"AutoModelForImageClassification": "own.Model"}}, "model_has_code", "auto_map"),
         ("vit", {"quantization_config": {"quant_method": "fp8"}}, "model_has_code", "quantization_config"),
         ("vit", {"architectures": ["OwnForImageClassification"]}, "export_failed", "OwnForImageClassification"),
+        ("vit", {"model_type": "deit"}, "export_failed", "cannot build"),
         ("vit", {"num_hidden_layers": 2}, "export_failed", "are missing"),
         ("vit", {"num_hidden_layers": 0}, "export_failed", "belong to no layer"),
         ("vit", {"problem_type": "regression"}, "not_a_classifier", "regressor"),

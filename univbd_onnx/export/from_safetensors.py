@@ -70,9 +70,9 @@ def _transformers(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[n
     if config.get("problem_type") == "regression":
         raise not_a_classifier("its config.json says that it is a regressor")
     name = next(name for name in config["architectures"] if "ForImageClassification" in name)
-    if name.startswith("TimmWrapper") or not hasattr(transformers, name):
+    kind = None if name.startswith("TimmWrapper") else getattr(transformers, name, None)
+    if not kind or kind.config_class.model_type != config.get("model_type"):  # a pipeline goes by the latter
         raise failed(f"transformers {transformers.__version__} cannot build {name} from this config.json")
-    kind = getattr(transformers, name)
     settings = kind.config_class.from_dict(config)
     module, loaded = kind.from_pretrained(
         None,
