@@ -90,7 +90,7 @@ def test_a_path_may_come_before_or_after_the_mean_and_std(capsys):
 
 def test_no_model_is_inconclusive(tmp_path, capsys):
     assert call("scan", tmp_path) == 3
-    assert "no .onnx file" in capsys.readouterr().err
+    assert "no model was found" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", [["--alpha", "2"], ["-o", "report.txt"], ["-o", "nowhere/report.json"], ["--what"]])

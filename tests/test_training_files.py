@@ -16,7 +16,7 @@ from univbd_onnx.cli.main import main
 from univbd_onnx.core.options import Options, Settings
 from univbd_onnx.detect import alpha
 from univbd_onnx.detect.stand_ins import photographs
-from univbd_onnx.detect.training import survey
+from univbd_onnx.inputs import folder
 
 FILES, POISONED, CLASSES, TARGET = 600, 36, 3, 2
 RANGE = ["--range", "0", "1"]
@@ -95,7 +95,7 @@ def test_subfolders_that_are_not_classes_are_ignored(top, tmp_path):
 
 
 def test_beyond_the_sample_only_the_targets_files_are_read(top, monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLED_FILES", 200)
+    monkeypatch.setattr(folder, "SAMPLED_FILES", 200)
     shown = []
     result = traced(top, top / "poisoned", target=TARGET, progress=lambda *counts: shown.append(counts))
     assert_finds_the_poison(each.path for each in result.suspect_files)

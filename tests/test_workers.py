@@ -205,7 +205,8 @@ def test_ray_gives_the_local_results_although_a_worker_is_killed(folder, cluster
     worker.parent().kill()
     assert process.wait() == 1, process.stderr.read()
     assert not alive(worker)
-    assert [model | {"seconds": 0} for model in report(folder)] == [model | {"seconds": 0} for model in local]
+    timeless = {"seconds": 0, "scanned_at": None}
+    assert [model | timeless for model in report(folder)] == [model | timeless for model in local]
 
 
 @pytest.mark.parametrize("outside", [False, True])

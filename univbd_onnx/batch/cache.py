@@ -51,10 +51,15 @@ class Cache:
     def key(self, task: Task) -> Key:
         """Raises ScanError if a file cannot be read."""
         settings = {field.name: getattr(task.options, field.name) for field in fields(task.options)}
-        if settings["images"] is not None:
-            if (folder := Folder.at(settings["images"])) not in self._pictures:
-                self._pictures[folder] = folder.names, folder.groups, [digest_of([path]) for path in folder.paths]
-            settings["images"] = self._pictures[folder]
+        for name, folder in task.folders.items():
+            if folder not in self._pictures:
+                self._pictures[folder] = (
+                    folder.names,
+                    folder.groups,
+                    folder.listed,
+                    [digest_of([path]) for path in folder.paths],
+                )
+            settings[name] = self._pictures[folder]
         if isinstance(settings["labels"], str | Path):
             settings["labels"] = {"file": digest_of([Path(settings["labels"])])}
         digest, beside = model_digest(task.path), [(path.name, digest_of([path])) for path in files_beside(task.path)]

@@ -22,7 +22,6 @@ from univbd_onnx.batch.workers import Event, Worker
 from univbd_onnx.core.errors import ScanError, brief
 from univbd_onnx.core.extras import library
 from univbd_onnx.core.results import ScanResult
-from univbd_onnx.inputs.folder import Folder
 
 _RETRIES = 3
 _CLIENT_PORT = 10001  # where a head node listens for Ray Client by default
@@ -37,7 +36,7 @@ def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float
         return
     try:
         remote = ray.remote(num_cpus=1, max_retries=_RETRIES, max_calls=0)(_perform)
-        pictures = cache(lambda folder: ray.put(pictures_of(folder) if folder else {}))
+        pictures = cache(lambda folder: ray.put(pictures_of(folder)))
         waiting, sent = deque(enumerate(tasks)), dict[Any, int]()
         while waiting or sent:
             resources = ray.cluster_resources()
@@ -46,11 +45,8 @@ def on_ray(tasks: Sequence[Task], address: str, jobs: int | None, timeout: float
                 number, task = waiting.popleft()
                 on_gpu = task.options.device != "cpu" and resources.get("GPU", 0) > 0
                 try:
-                    parcel = (
-                        Parcel.of(task),
-                        pictures(None if task.options.images is None else Folder.at(task.options.images)),
-                    )
-                    sent[remote.options(num_gpus=int(on_gpu)).remote(*parcel, timeout, __version__)] = number
+                    parcel, folders = Parcel.of(task), {name: pictures(each) for name, each in task.folders.items()}
+                    sent[remote.options(num_gpus=int(on_gpu)).remote(parcel, timeout, __version__, **folders)] = number
                 except ScanError as error:
                     yield number, task.failed(error)
             for finished in ray.wait(list(sent), timeout=0.5)[0] if sent else ():
@@ -99,7 +95,7 @@ def _worker(gpus: tuple[int, ...]) -> Worker:
     return Worker(jobs=None)
 
 
-def _perform(parcel: Parcel, pictures: Files, timeout: float | None, version: str) -> ScanResult:
+def _perform(parcel: Parcel, timeout: float | None, version: str, **pictures: Files) -> ScanResult:
     import ray
 
     if version != __version__:

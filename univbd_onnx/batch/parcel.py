@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from univbd_onnx.batch.task import Task
 from univbd_onnx.core.errors import unreadable
@@ -36,15 +37,15 @@ class Parcel:
         )
         return cls(replace(task, path=model.relative_to(root), options=options), files)
 
-    def unpacked(self, folder: Path, pictures: Files) -> Task:
-        for top, files in (("model", self.files), ("images", pictures)):
+    def unpacked(self, folder: Path, pictures: dict[str, Files]) -> Task:
+        """`pictures` holds the files of each of the task's folders."""
+        for top, files in (("model", self.files), *pictures.items()):
             for name, content in files.items():
                 path = folder / top / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-        options = self.task.options
-        if isinstance(options.images, Folder):
-            options = replace(options, images=replace(options.images, root=folder / "images"))
+        moved: dict[str, Any] = {name: replace(each, root=folder / name) for name, each in self.task.folders.items()}
+        options = replace(self.task.options, **moved)
         return replace(self.task, path=folder / "model" / self.task.path, options=options)
 
 

@@ -18,7 +18,7 @@ from univbd_onnx.batch.workers import Event, in_workers
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.results import ScanResult, Verdict
 from univbd_onnx.files.digests import model_digest
-from univbd_onnx.inputs.folder import Folder
+from univbd_onnx.inputs.folder import LISTINGS
 
 UNFINISHED = ScanError("interrupted", "The run ended before this model was scanned.", "Run it again.")
 
@@ -48,7 +48,7 @@ class Run:
     def carry_out(self, progress: Callable[[float], None]) -> Generator[ScanResult | None, None, None]:
         """Yield each result as it comes, and None now and then. `progress` hears the share of the work that is done."""
         tasks: dict[int, Task] = {}
-        listed = cache(Folder.at)
+        listed = cache(lambda name, place: LISTINGS[name](place))
         for number in range(len(self._sources)):
             if isinstance(found := self._prepared(number, listed), Task):
                 tasks[number] = found
@@ -65,13 +65,13 @@ class Run:
                     yield self._finished(numbers[place], news)
             yield None
 
-    def _prepared(self, number: int, listed: Callable[[Any], Folder]) -> Task | ScanResult:
+    def _prepared(self, number: int, listed: Callable[[str, Any], Any]) -> Task | ScanResult:
         source, options = self._sources[number], self._options[number]
         try:
             if source.error or source.file is None:
                 raise source.error or UNFINISHED
-            if options.images is not None:
-                options = replace(options, images=listed(options.images))
+            places = {name: place for name in LISTINGS if (place := getattr(options, name)) is not None}
+            options = replace(options, **{name: listed(name, place) for name, place in places.items()})
         except ScanError as error:
             return ScanResult.failed(source.name, options, error)
         task = Task(source.name, source.file, options, self._plan.command, self._plan.keywords)
@@ -103,6 +103,10 @@ class Run:
     def _finished(self, number: int, result: ScanResult) -> ScanResult:
         source = self._sources[number]
         result = replace(result, notes=[*result.notes, *source.notes])
+        # Ray and the cache may have read the same pictures in another folder.
+        images, data = (str(Path(place or "")) for place in (self._options[number].images, self._options[number].data))
+        result = replace(result, pictures=result.pictures and replace(result.pictures, folder=images))
+        result = replace(result, training_files=result.training_files and replace(result.training_files, folder=data))
         if result.verdict not in (None, Verdict.NOT_DETECTED) and self._policy.waivers:
             if result.digest is None and source.file:  # so that a time-out or another format can be waived
                 with suppress(ScanError):

@@ -11,6 +11,7 @@ from typing import Any
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import ScanResult
+from univbd_onnx.inputs.folder import LISTINGS, Folder
 
 Observer = Callable[[int, int], None]
 
@@ -24,6 +25,12 @@ class Task:
     options: Options
     command: str = "scan"
     keywords: dict[str, Any] = field(default_factory=dict)  # those that only this command takes
+
+    @property
+    def folders(self) -> dict[str, Folder]:
+        """The pictures that decide a scan, by the name of their setting."""
+        places = {name: getattr(self.options, name) for name in LISTINGS}
+        return {name: LISTINGS[name](place).scanned for name, place in places.items() if place is not None}
 
     def perform(self, progress: Observer | None = None) -> ScanResult:
         """Do the work in this process."""

@@ -92,7 +92,7 @@ def parse(given: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_scan_flags(command: argparse.ArgumentParser) -> None:
-    places = "an ONNX file, a folder, hf://owner/name[@revision], models:/name/version or runs:/id, or a path in one"
+    places = "a model file, a folder, hf://owner/name[@revision], models:/name/version or runs:/id, or a path in one"
     command.add_argument("paths", nargs="*", action="extend", default=[], metavar="PATH", help=places)
     command.set_defaults(own=[])
     _add_settings(command)

@@ -108,7 +108,7 @@ def _find(places: list[str], policy: Policy, downloads: ExitStack) -> list[Sourc
     found: dict[str, Source] = {}
     for place in places:
         if not (here := sources.find(place, policy.wants, downloads)):
-            say(f"inconclusive: no .onnx file was found in {place}")
+            say(f"inconclusive: no model was found in {place}")
         found |= {source.name: source for source in here or [sources.nothing_in(place)] * (len(places) > 1)}
     for pattern, _ in policy.overrides:
         if not any(matches(name, pattern) for name in found):

@@ -152,7 +152,7 @@ def _run_output(
     try:
         with standard_settings():
             if options.data is not None:
-                options = replace(options, data=Folder.of_training(options.data, None))
+                options = replace(options, data=Folder.of_training(options.data))
             subject = prepare(source, options, draft)
             check_scores(subject, draft)
             if options.images is not None:

@@ -15,7 +15,7 @@ from univbd_onnx.core.options import Options
 from univbd_onnx.core.results import Reason, ScanResult, SuspectFile, Verdict
 from univbd_onnx.detect.training.judging import CUT_OFF
 from univbd_onnx.detect.training.survey import Survey
-from univbd_onnx.inputs.folder import SAMPLED_FILES, Folder
+from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter
 
@@ -41,7 +41,7 @@ def _trace(
         survey, targets = finding.survey, finding.flagged or [int(finding.p_values.argmin())]
     else:
         targets = [class_index(target, draft.result.classes)]
-        meter = Meter(observer, planned=min(Folder.of_training(options.data).listed, SAMPLED_FILES))
+        meter = Meter(observer, planned=len(Folder.of_training(options.data).scanned.names))
         survey = Survey(Classifier(subject.network, subject.candidates[0].domain), subject.pictures, options, meter)
     assert survey is not None
     scores = survey.trace(targets)

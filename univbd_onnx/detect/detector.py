@@ -29,7 +29,7 @@ from univbd_onnx.detect.stand_ins import PASSES as STAND_IN_PASSES
 from univbd_onnx.detect.stand_ins import stand_ins
 from univbd_onnx.detect.training import judging
 from univbd_onnx.detect.training.survey import Survey
-from univbd_onnx.inputs.folder import SAMPLED_FILES, Folder
+from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter
 
@@ -77,7 +77,7 @@ def planned_passes(classes: int, pictures: Tensor | None, options: Options) -> i
     fitted = sum(isinstance(SIGNALS[name], Fitted) for name in calibration().scores[mode_of(pictures)].signals)
     searching = screening.searched_count(classes) * (Margin.steps * Margin.width + fitted * BUDGET.passes)
     pairs = sum(PAIR_TESTS[name].passes(classes) for name in _pair_tests(classes, pictures, options))
-    files = 0 if options.data is None else min(len(Folder.of_training(options.data).names), SAMPLED_FILES)
+    files = 0 if options.data is None else len(Folder.of_training(options.data).scanned.names)
     return STAND_IN_PASSES * (pictures is None) + screening.passes(classes) + searching + pairs + files
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -35,6 +35,11 @@ class Folder:
     def paths(self) -> list[Path]:
         return [self.root / name for name in self.names]
 
+    @property
+    def scanned(self) -> "Folder":
+        """The part that decides a scan."""
+        return replace(self, names=self.names[:SAMPLED_FILES])
+
     @classmethod
     def at(cls, place: str | PathLike[str]) -> "Folder":
         """List a folder of clean pictures, unless it has been. The order takes from each subfolder in turn."""
@@ -53,7 +58,7 @@ class Folder:
         )
 
     @classmethod
-    def of_training(cls, place: str | PathLike[str], most: int | None = SAMPLED_FILES) -> "Folder":
+    def of_training(cls, place: str | PathLike[str]) -> "Folder":
         """List a folder of training files, unless it has been. The order is random, so the first are a fair sample."""
         if isinstance(place, cls):
             return place
@@ -63,7 +68,10 @@ class Folder:
             message = f"The folder of training files {root} holds no picture."
             raise ScanError("bad_data", message, "Give --data a folder of JPEG, PNG or WebP files.")
         random.Random(0).shuffle(names)
-        return cls(root, tuple(names[:most]), (), len(names))
+        return cls(root, tuple(names), (), len(names))
+
+
+LISTINGS = {"images": Folder.at, "data": Folder.of_training}  # by the setting that names the folder
 
 
 def _pictures_under(root: Path) -> Iterator[Path]:

@@ -16,7 +16,7 @@ from univbd_onnx.detect.training import judging
 from univbd_onnx.detect.training.groups import LEAST_FILES, GroupSearch, remoteness
 from univbd_onnx.detect.training.judging import Examined
 from univbd_onnx.detect.training.points import Describer, Points, Reduction
-from univbd_onnx.inputs.folder import SAMPLED_FILES, Folder
+from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.inputs.pictures import decode_all
 from univbd_onnx.model.classifier import Classifier
 from univbd_onnx.search.ascent import Meter
@@ -37,7 +37,7 @@ class Survey:
             meter,
         )
         self.names, self.skipped = list[str](), 0
-        parts = list(self._read(folder.names[:SAMPLED_FILES]))
+        parts = list(self._read(folder.scanned.names))
         if len(self.names) < 2 * LEAST_FILES:
             message = f"Only {len(self.names)} of the training files in {folder.root} can be read."
             raise ScanError("bad_data", message, f"Give --data a folder of at least {2 * LEAST_FILES} pictures.")
@@ -58,7 +58,7 @@ class Survey:
     def trace(self, targets: Sequence[int]) -> Tensor:
         """Read the rest of these classes' files, and give a score for each of `names`."""
         sample, sampled = self._search, len(self.names)
-        beyond = self.folder.names[SAMPLED_FILES:]
+        beyond = self.folder.names[len(self.folder.scanned.names) :]
         rest = [name for name in beyond if self._classes.get(_subfolder(name), targets[0]) in targets]
         self._meter.planned += len(rest)
         files = Points.joined([sample.files, *map(self._reduce, self._read(rest))])
