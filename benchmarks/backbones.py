@@ -1,6 +1,7 @@
-"""Classifiers of ten classes at production sizes, for timing. They need timm and the hub, but no data.
+"""Classifiers of ten classes on pretrained backbones, for timing and for the fit of the input range.
 
-Each class is one of the package's photographs, seen in random crops. Only the last layer is fitted.
+They need timm and the hub, but no data. Each class is one of the package's photographs, seen in random crops.
+Only the last layer is fitted.
 """
 
 import re
@@ -26,10 +27,11 @@ _VIT_NAMES = {  # timm's, and those of Google's checkpoint
 }  # fmt: skip
 
 
-def _from_timm(name: str, pretrained: bool = True) -> nn.Sequential:
+def _from_timm(name: str, pretrained: bool = True, side: int | None = None) -> nn.Sequential:
     import timm
 
-    body = timm.create_model(name, pretrained=pretrained, num_classes=0, exportable=True)
+    size = {"img_size": side} if "patch" in name else {}  # only a transformer is built for one size
+    body = timm.create_model(name, pretrained=pretrained, num_classes=0, exportable=True, **size)
     return nn.Sequential(transforms.Normalize(body.pretrained_cfg["mean"], body.pretrained_cfg["std"]), body)
 
 
@@ -65,9 +67,12 @@ BACKBONES: dict[str, tuple[Callable[[], nn.Sequential], int]] = {
 
 @torch.no_grad()
 def build(name: str, folder: Path) -> None:
-    """Write `model.onnx`, which takes pixels in 0..1, and the pictures `clean/`."""
+    """Write `model.onnx`, which takes pixels in 0..1, and the pictures `clean/`.
+
+    The name is one of BACKBONES, or that of any timm model, which then takes 128 pixels.
+    """
     torch.manual_seed(0)
-    make, side = BACKBONES[name]
+    make, side = BACKBONES.get(name, (partial(_from_timm, name, side=128), 128))
     body, pixels = make().eval(), photographs(CLEAN + FITTED_ON, (3, side, side))
     labels = torch.arange(len(pixels)) % CLASSES
     features = torch.cat([body(part) for part in pixels[CLEAN:].split(10)])

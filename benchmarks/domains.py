@@ -7,7 +7,8 @@
 
 Each model stands for five, one for each usual range, with the scaling folded into its first layer, so that the graph
 shows no preprocessing. Feeding such a model one range is the same as feeding the original another, so no file is
-rewritten. A MODEL is NAME.onnx, or NAME/model.onnx with its pictures in NAME/clean.
+rewritten. A MODEL is NAME.onnx, NAME/model.onnx with its pictures in NAME/clean, or timm/NAME for a backbone
+that gets a small head here.
 """
 
 import argparse
@@ -15,6 +16,8 @@ import csv
 import gzip
 import io
 import json
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +30,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import backbones
 from univbd_onnx.files import reading
 from univbd_onnx.inputs import domain, plausibility
 from univbd_onnx.inputs.activations import Activations, observe
@@ -42,6 +46,7 @@ from univbd_onnx.model.network import load
 TABLE = Path(__file__).with_name("domains.csv.gz")
 KEYS = ("split", "model", "channels", "side", "widths", "pictures", "true", "fed", "answers")
 UNITS, MEMBERS, DECAY, COPIES, FOLDS = 8, 4, 5e-4, 4, 4
+BACKBONE_COPIES = 24  # a backbone with few models is seen at least this often
 # Another architecture has other readings, so the fit sees each model with them shifted at random by about this much.
 JITTER = dict.fromkeys(NAMES, 0.25) | {"first_spread": 1, "later_spread": 0.9, "growth": 1, "logit_spread": 0.5}
 JITTER |= {"unevenness": 0.4, "layers": 0.6, "classes": 0.6}
@@ -69,6 +74,11 @@ def felt(true: Domain, fed: Domain) -> Domain:
 
 def measure(split: str, path: Path) -> Iterator[list[str]]:
     """The table's rows for one model."""
+    if path.parts[0] == "timm":
+        with tempfile.TemporaryDirectory() as folder:
+            backbones.build(path.name, Path(folder, path.name))
+            yield from measure(split, Path(folder, path.name, "model.onnx"))
+        return
     network = load(reading.read(path))
     shape, name = network.layout.shape, path.parent.name if path.stem == "model" else path.stem
     trials = plausibility.trial_pictures(shape)
@@ -141,9 +151,11 @@ def fit(models: list[Model]) -> Scorer:
 def _fit_one(models: list[Model], generator: torch.Generator) -> list[Tensor]:
     jitter = torch.tensor([JITTER[name] for name in NAMES])
     cases: dict[tuple[bool, tuple[str, ...]], list[Tensor]] = {}
+    alike = Counter(model.widths for model in models)
     for model in models:
+        copies = max(COPIES, BACKBONE_COPIES // alike[model.widths] * (model.group == "fine-tuned"))
         for kinds in filter(None, [tuple(model.synthetic), ("pictures",) * ("pictures" in model.readings)]):
-            shifts = jitter * torch.randn(COPIES, 1, 5, 1, len(NAMES), generator=generator)
+            shifts = jitter * torch.randn(copies, 1, 5, 1, len(NAMES), generator=generator)
             values = torch.stack([model.readings[kind] for kind in kinds]) + shifts
             cases.setdefault((model.channels == 1, kinds), []).append(values)
     batches = {key: dict(zip(key[1], torch.cat(values).unbind(1), strict=True)) for key, values in cases.items()}
@@ -203,8 +215,8 @@ def cross_validated(models: list[Model]) -> list[tuple[Model, Scorer]]:
 
 def backbone_left_out(models: list[Model]) -> list[tuple[Model, Scorer]]:
     """The fine-tuned models, each with a fit that saw none of its backbone."""
-    backbones = sorted({model.widths for model in models if model.group == "fine-tuned"})
-    scorers = {widths: fit([model for model in models if model.widths != widths]) for widths in backbones}
+    kinds = sorted({model.widths for model in models if model.group == "fine-tuned"})
+    scorers = {widths: fit([model for model in models if model.widths != widths]) for widths in kinds}
     return [(model, scorers[model.widths]) for model in models if model.group == "fine-tuned"]
 
 
