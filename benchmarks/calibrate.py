@@ -16,11 +16,6 @@ from univbd_onnx.detect.signals import SIGNALS
 MODES = ("images", "model")
 
 
-def readings_in(samples: list[Sample]) -> list[str]:
-    """The names of a table's readings."""
-    return list(dict.fromkeys(key.partition(".")[2] for key in samples[0].values if "." in key))
-
-
 def outcomes(samples: list[Sample], scores: list[np.ndarray], alpha: float = Options.alpha) -> detection.Outcomes:
     """What scans with these held-out scores would have said."""
     p_values = fitting.held_out_p_values(samples, scores)
@@ -36,7 +31,7 @@ def folder_outcomes(folders: list[fitting_groups.Judged], alpha: float) -> detec
 def print_ablation(mode: str) -> None:
     samples = tables.read(mode)
     for left_out in SIGNALS:
-        scores = fitting.held_out_scores(samples, [each for each in SIGNALS if each != left_out], readings_in(samples))
+        scores = fitting.held_out_scores(mode, [each for each in SIGNALS if each != left_out])
         print(f"| {mode} | without `{left_out}` | {detection.cell(outcomes(samples, scores))} |", flush=True)
 
 
@@ -47,8 +42,8 @@ def main() -> None:
     scores, nulls, columns, by_name = {}, {}, {}, {}
     for mode in MODES:
         samples = tables.read(mode)
-        held_out = fitting.held_out_scores(samples, list(SIGNALS), readings_in(samples))
-        scores[mode] = fitting.fit_score(samples, list(SIGNALS), readings_in(samples))
+        held_out = fitting.held_out_scores(mode, list(SIGNALS))
+        scores[mode] = fitting.fit_score(fitting.fitted_on(mode), list(SIGNALS))
         nulls[mode] = fitting.null_of(samples, held_out)
         columns |= {f"{mode}, alpha {alpha}": outcomes(samples, held_out, alpha) for alpha in (0.05, 0.02)}
         by_name[mode] = {each.entry.name: own for each, own in zip(samples, held_out, strict=True)}
@@ -62,6 +57,13 @@ def main() -> None:
     fitted = calibration.Calibration(calibration.fingerprint(), scores, fitting_groups.fit_score(groups), nulls)
     Path(calibration.__file__).with_name(calibration.FILE).write_bytes(fitted.to_json())
     detection.print_table(columns)
+    for mode, score in scores.items():
+        published = [each for each in tables.read(mode) if each.entry.origin == "published"]
+        p_values = [nulls[mode].p_values(score(each.values, each.active, each.circumstances)[0]) for each in published]
+        found = {
+            each.entry: detection.outcome(own, Options.alpha) for each, own in zip(published, p_values, strict=True)
+        }
+        print(f"The published set, which is in the fit, {mode}: {detection.cell(found)}")
     for mode in args.ablation:
         print_ablation(mode)
 

@@ -1,12 +1,15 @@
 """Fitting the score's weights and its null to a table of measured signals."""
 
+import zlib
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
 
+from benchmarks import tables
 from benchmarks.tables import Sample
 from univbd_onnx.detect.scoring import Null, Scaling, Score, compressed, contrasts, evidence
 
@@ -18,18 +21,13 @@ _CENSORED = 0.6
 _CAUTION = 0.25  # the null is raised by this many of its scales, about one standard error of its 95th percentile
 
 
-def fit_score(samples: Sequence[Sample], signals: list[str], readings: list[str]) -> Score:
+def fit_score(samples: Sequence[Sample], signals: list[str]) -> Score:
     """The weights that best tell which class of a model, if any, is a target. Several small networks are averaged."""
-    tables = [
-        np.array([[each.values[f"{signal}.{reading}"] for reading in readings] for signal in signals]).transpose(
-            2, 0, 1
-        )
-        for each in samples
-    ]
-    scaling = _scaling([table for table, each in zip(tables, samples, strict=True) if not each.entry.targets])
-    counts = torch.tensor([len(table) for table in tables])
-    owner = torch.arange(len(samples)).repeat_interleave(counts)
-    inputs = np.concatenate([scaling.inputs(table, each.active) for table, each in zip(tables, samples, strict=True)])
+    readings = list(dict.fromkeys(key.partition(".")[2] for key in samples[0].values if "." in key))
+    values = [np.array([[each.values[f"{s}.{r}"] for s in signals] for r in readings]).T for each in samples]
+    scaling = _scaling([own for own, each in zip(values, samples, strict=True) if not each.entry.targets])
+    owner = torch.arange(len(samples)).repeat_interleave(torch.tensor(list(map(len, values))))
+    inputs = np.concatenate([scaling.inputs(own, each.active) for own, each in zip(values, samples, strict=True)])
     numbers = np.array([each.circumstances.numbers for each in samples])
     data = torch.from_numpy(inputs).float(), torch.from_numpy(numbers).float()[owner]
     is_target = torch.tensor([n in each.entry.targets for each in samples for n in range(each.entry.classes)])
@@ -91,19 +89,27 @@ def fit_null(tops: Sequence[float]) -> Null:
     return Null(location + _CAUTION * scale, scale)
 
 
-def folds(count: int) -> np.ndarray:
-    """The fold of each of so many models."""
-    return np.random.default_rng(0).permutation(count) % FOLDS
+def folds(samples: Sequence[Sample]) -> np.ndarray:
+    """Each model's fold, which is the same in every table."""
+    return np.array([zlib.crc32(each.entry.name.encode()) % FOLDS for each in samples])
 
 
-def held_out_scores(samples: Sequence[Sample], signals: list[str], readings: list[str]) -> list[np.ndarray]:
-    """Each model's scores, under weights that were fitted without it."""
-    places = folds(len(samples))
-    fits = [
-        fit_score([each for each, place in zip(samples, places, strict=True) if place != fold], signals, readings)
-        for fold in range(FOLDS)
-    ]
-    return [fits[n](each.values, each.active, each.circumstances)[0] for each, n in zip(samples, places, strict=True)]
+def fitted_on(mode: str) -> list[Sample]:
+    """The samples that a mode's score learns from. Stand-ins give few and noisy ones, so real pictures' are added."""
+    return tables.read("images") + (tables.read(mode) if mode != "images" else [])
+
+
+def held_out_fits(mode: str, signals: list[str]) -> list[Score]:
+    """For each fold, the score that is fitted without its models."""
+    samples = fitted_on(mode)
+    return [fit_score(list(compress(samples, folds(samples) != fold)), signals) for fold in range(FOLDS)]
+
+
+def held_out_scores(mode: str, signals: list[str]) -> list[np.ndarray]:
+    """The scores of each model in a mode's table, under weights that were fitted without it."""
+    samples, fits = tables.read(mode), held_out_fits(mode, signals)
+    pairs = zip(samples, folds(samples), strict=True)
+    return [fits[fold](each.values, each.active, each.circumstances)[0] for each, fold in pairs]
 
 
 def null_of(samples: Sequence[Sample], scores: Sequence[np.ndarray], among: np.ndarray | None = None) -> Null:
@@ -114,6 +120,6 @@ def null_of(samples: Sequence[Sample], scores: Sequence[np.ndarray], among: np.n
 
 def held_out_p_values(samples: Sequence[Sample], scores: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each model's p-values, under a null that was fitted without it."""
-    places = folds(len(samples))
+    places = folds(samples)
     nulls = [null_of(samples, scores, places != fold) for fold in range(FOLDS)]
     return [nulls[place].p_values(own) for own, place in zip(scores, places, strict=True)]

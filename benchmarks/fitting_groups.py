@@ -47,7 +47,7 @@ def fit_score(samples: Sequence[Sample]) -> GroupScore:
 
 def held_out(samples: Sequence[Sample], search_scores: dict[str, np.ndarray]) -> Iterator[Judged]:
     """Every folder of the models for which the search's held-out scores are known."""
-    places = fitting.folds(len(samples))
+    places = fitting.folds(samples)
     for fold in range(fitting.FOLDS):
         score = fit_score([each for each, place in zip(samples, places, strict=True) if place != fold])
         for sample, place in zip(samples, places, strict=True):

@@ -1,10 +1,12 @@
 """The score, its null, and the tables that they are fitted on."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import calibrate, fitting, tables
+from benchmarks import calibrate, fitting, fitting_groups, tables
 from benchmarks.detection import GROUPS
 from benchmarks.zoo import recipes
 from univbd_onnx.detect import alpha, rates
@@ -15,8 +17,12 @@ from univbd_onnx.detect.signals import SIGNALS
 
 @pytest.fixture(scope="module", params=calibrate.MODES)
 def held_out(request):
-    samples = tables.read(request.param)
-    return samples, fitting.held_out_scores(samples, list(SIGNALS), calibrate.readings_in(samples))
+    return cross_validated(request.param)
+
+
+@cache
+def cross_validated(mode):
+    return tables.read(mode), fitting.held_out_scores(mode, list(SIGNALS))
 
 
 def is_within(flags, level, tests=1):
@@ -32,6 +38,15 @@ def test_the_p_value_holds_alpha_in_cross_validation(held_out, level):
         assert is_within([flagged for entry, flagged in clean.items() if member(entry)], level, len(GROUPS)), name
 
 
+@pytest.mark.parametrize("level", [0.01, 0.02, 0.05])
+def test_the_p_value_with_training_files_holds_alpha_in_cross_validation(level):
+    search = {each.entry.name: scores for each, scores in zip(*cross_validated("images"), strict=True)}
+    found = calibrate.folder_outcomes(list(fitting_groups.held_out(tables.read("training_files"), search)), level)
+    honest = [each["verdict"] == "suspected" for entry, each in found.items() if not entry.attack]
+    assert len(honest) > 150
+    assert is_within(honest, level)
+
+
 @pytest.mark.parametrize("name", tables.NAMES)
 def test_the_calibration_is_not_stale(name):
     """After a signal's settings change, run benchmarks.measure and benchmarks.calibrate."""
@@ -41,7 +56,7 @@ def test_the_calibration_is_not_stale(name):
 @pytest.mark.parametrize("mode", calibrate.MODES)
 def test_the_shipped_score_was_fitted_on_the_table(mode):
     samples, shipped = tables.read(mode), calibration().scores[mode]
-    fitted = fitting.fit_score(samples, list(SIGNALS), calibrate.readings_in(samples))
+    fitted = fitting.fit_score(fitting.fitted_on(mode), list(SIGNALS))
     tops = [[score(s.values, s.active, s.circumstances)[0].max() for s in samples] for score in (shipped, fitted)]
     np.testing.assert_allclose(shipped.scaling.mean, fitted.scaling.mean, atol=1e-3)
     assert np.corrcoef(tops)[0, 1] > 0.98
@@ -78,7 +93,7 @@ def test_a_class_outside_the_reference_changes_no_other_contrast():
     np.testing.assert_allclose(with_spare[:3], contrasts(values, np.ones(3, bool), spread))
 
 
-@pytest.mark.parametrize("others", [[], ["all_to_all"], list(alpha.SHARES)])
+@pytest.mark.parametrize("others", [[], ["all_to_all"], [*alpha.SHARES, "training_files"]])
 def test_the_shares_of_alpha_add_up_to_one(others):
     weighted = alpha.weighted({name: np.array([1e-4]) for name in ["score", *others]})
     assert sum(1e-4 / each[0] for each in weighted.values()) == pytest.approx(1)

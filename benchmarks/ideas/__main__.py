@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy import optimize, special
 
-from benchmarks import calibrate, corpus, detection, fitting, measure, tables
+from benchmarks import corpus, detection, fitting, measure, tables
 from benchmarks.corpus import Entry
 from benchmarks.ideas.readings import measured
 from benchmarks.tables import Sample
@@ -54,15 +54,12 @@ def add_to_table(work: Path, globs: list[str], released: Path, jobs: int) -> Non
 
 def held_out_evidence(samples: list[Sample]) -> list[np.ndarray]:
     """The log odds (classes, signals) of each model, from a score that was fitted without it."""
-    table, found = tables.read("images"), {}
-    folds = dict(zip((each.entry.name for each in table), fitting.folds(len(table)), strict=True))
-    for fold in range(fitting.FOLDS):
-        others = [each for each in table if folds[each.entry.name] != fold]
-        score = fitting.fit_score(others, list(SIGNALS), calibrate.readings_in(table))
-        for each in (each for each in samples if folds[each.entry.name] == fold):
-            z_scores = np.array(list(score(each.values, each.active, each.circumstances)[1].values())).T
-            found[each.entry.name] = z_scores * score.usual_evidence[1] + score.usual_evidence[0]
-    return [found[each.entry.name] - np.log(each.entry.classes) for each in samples]
+    fits, found = fitting.held_out_fits("images", list(SIGNALS)), []
+    for each, fold in zip(samples, fitting.folds(samples), strict=True):
+        z_scores = np.array(list(fits[fold](each.values, each.active, each.circumstances)[1].values())).T
+        mean, deviation = fits[fold].usual_evidence
+        found.append(mean + deviation * z_scores - np.log(each.entry.classes))
+    return found
 
 
 def inputs_of(samples: list[Sample], glob: str) -> list[np.ndarray]:
