@@ -17,6 +17,7 @@ FOLDS = 5
 _HIDDEN, _NETWORKS, _ITERATIONS = 8, 4, 50
 _PENALTIES = {"direct": 8, "hidden": 4, "hidden_bias": 1, "hidden_context": 1, "output": 1, "bias": 0.5, "context": 0.3}
 _MISSABLE = 0.003  # some backdoors leave no trace in the readings, and must not bend the fit
+_PUBLISHED_WEIGHT = 6  # few other models come from other people's training code
 _CENSORED = 0.6
 _CAUTION = 0.25  # the null is raised by this many of its scales, about one standard error of its 95th percentile
 
@@ -96,7 +97,9 @@ def folds(samples: Sequence[Sample]) -> np.ndarray:
 
 def fitted_on(mode: str) -> list[Sample]:
     """The samples that a mode's score learns from. Stand-ins give few and noisy ones, so real pictures' are added."""
-    return tables.read("images") + (tables.read(mode) if mode != "images" else [])
+    own = tables.read(mode)
+    published = [each for each in own if each.entry.origin == "published"]
+    return own + published * (_PUBLISHED_WEIGHT - 1) + (tables.read("images") if mode != "images" else [])
 
 
 def held_out_fits(mode: str, signals: list[str]) -> list[Score]:
