@@ -12,7 +12,7 @@ from benchmarks.tables import Sample
 from univbd_onnx.detect.scoring import Null
 from univbd_onnx.detect.training.scoring import GroupScore, by_class, with_search
 
-_PENALTY, _ITERATIONS = 1.0, 15
+_PENALTY, _ITERATIONS = 2.0, 15
 
 
 @dataclass(frozen=True)

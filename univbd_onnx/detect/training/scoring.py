@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 NO_GROUP = -12.0  # the log odds of a class in which none was examined
-_SEARCH_WEIGHT, _SEARCH_LIMIT = 0.6, 8
+_SEARCH_LIMIT = 8
 
 
 @dataclass(frozen=True)
@@ -40,4 +40,4 @@ def by_class(groups: Iterable[tuple[int, float]], classes: int) -> np.ndarray:
 
 def with_search(files: np.ndarray, search: np.ndarray) -> np.ndarray:
     """The score of each class on all the evidence. A class that was not searched has NaN for its search."""
-    return files + _SEARCH_WEIGHT * np.nan_to_num(search, nan=-_SEARCH_LIMIT).clip(-_SEARCH_LIMIT, _SEARCH_LIMIT)
+    return files + np.nan_to_num(search, nan=-_SEARCH_LIMIT).clip(-_SEARCH_LIMIT, _SEARCH_LIMIT)
