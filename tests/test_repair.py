@@ -204,7 +204,8 @@ def test_the_copy_has_external_data_of_its_own(model, repair, hasty, one_file):
 
 def test_a_copy_can_be_repaired_again(model, repair, hasty):
     repair()
-    assert repair(model.with_name("fixed.onnx"), save=(twice := model.with_name("twice.onnx"))).repair.saved
+    twice = model.with_name("twice.onnx")
+    assert repair(model.with_name("fixed.onnx"), save=twice).repair.saved
     onnx.checker.check_model(twice, full_check=True)
 
 
@@ -262,9 +263,11 @@ def test_too_few_pictures(model, repair, no_work, tmp_path, source):
     assert "your 9" in result.reason.message
 
 
-def test_a_model_without_a_hidden_layer(model, repair, no_work):
-    weights = np.eye(3).repeat(256, 0)
-    onnx.save(graphs.dense(takes="float[N,3,16,16] x", w=weights), model)
+@pytest.mark.parametrize(
+    "proto", [graphs.dense(takes="float[N,3,16,16] x", w=np.eye(3).repeat(256, 0)), planted(opset=6)]
+)
+def test_a_model_with_no_hidden_layer_or_too_old_an_opset(model, repair, no_work, proto):
+    onnx.save(proto, model)
     assert repair().reason.code == "not_repairable"
 
 
@@ -280,6 +283,16 @@ def test_a_backdoor_in_the_graph_is_refused(model, repair, no_work):
     result = repair()
     assert (result.verdict, result.reason.code) == ("error", "graph_gate")
     assert "Greater 'fires'" in result.reason.message
+
+
+@pytest.mark.parametrize("name", [None, "y"])
+def test_one_of_two_heads_must_be_chosen(model, repair, hasty, name):
+    proto = planted(other=20 * np.eye(4, 3)[:, ::-1])
+    proto.graph.node.append(onnx.helper.make_node("MatMul", ["f", "other"], ["z"]))
+    proto.graph.output.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, ["N", 3]))
+    onnx.save(proto, model)
+    result = repair(output_name=name)
+    assert result.repair.saved if name else result.reason.code == "ambiguous_output"
 
 
 def test_the_command(model, images, hasty, capsys):
@@ -329,3 +342,11 @@ def test_exports_are_written_as_they_were_fitted(name, tmp_path):
 
 def test_the_sample_is_written_as_it_was_fitted(tmp_path):
     check_written_as_fitted(SAMPLES / "backdoored.onnx", tmp_path)
+
+
+def test_a_perceptron_is_written_as_it_was_fitted(tmp_path):
+    body = "f = Flatten(x)  h = MatMul(f, first)  r = Relu(h)  y = MatMul(r, last)"
+    weights = {"first": graphs.dense_weights(20), "last": graphs.dense_weights(10, 20)}
+    proto = graphs.model(body, takes="float[1,3,8,8] x", gives="float[1,10] y", opset=7, **weights)
+    onnx.save(proto, tmp_path / "model.onnx")
+    check_written_as_fitted(tmp_path / "model.onnx", tmp_path)

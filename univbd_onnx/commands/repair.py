@@ -14,17 +14,18 @@ from univbd_onnx.commands.prepare import Draft, Subject
 from univbd_onnx.commands.targets import class_index
 from univbd_onnx.core.errors import ScanError, as_invalid, unreadable
 from univbd_onnx.core.options import Options
-from univbd_onnx.core.results import InputDomain, Reason, Repair, ScanResult, Verdict
+from univbd_onnx.core.results import ClassResult, InputDomain, Reason, Repair, ScanResult, Verdict
 from univbd_onnx.detect.baseline import LEAST_PICTURES, Baseline
 from univbd_onnx.files import reading, storage
 from univbd_onnx.inputs.beside import configurations
 from univbd_onnx.inputs.folder import Folder
 from univbd_onnx.model.classifier import Classifier
+from univbd_onnx.model.graph import OLDEST_OPSET, opset_of
 from univbd_onnx.model.network import load
+from univbd_onnx.search.ascent import Meter
 from univbd_onnx.unlearn import editing, judging, training
 from univbd_onnx.unlearn.saving import Destination
 from univbd_onnx.unlearn.sites import find_sites
-from univbd_onnx.search.ascent import Meter
 
 _GIVE_PICTURES = "Give --images about 100 different, clean pictures of all the model's classes."
 _RETRAIN = "Get the model again from a source that you trust, or train it again."
@@ -87,6 +88,10 @@ class _Job:
         except ScanError as error:
             hint = "Only an ONNX file can be repaired. Export the model again, and repair that file."
             raise ScanError(error.code, error.message, hint) from error
+        if opset_of(proto) < OLDEST_OPSET:
+            message = f"The model uses opset {opset_of(proto)}, in which onnxruntime could not run the corrections."
+            hint = f"Upgrade it to opset {OLDEST_OPSET} or later with onnx.version_converter, and repair that file."
+            raise ScanError("not_repairable", message, hint)
         with as_invalid():
             destination = Destination(save, path, proto)
         return cls(path, proto, options, Folder.at(options.images), destination, target, limit, bar)
@@ -140,8 +145,7 @@ class _Job:
             raise ScanError(found.reason.code, found.reason.message, found.reason.hint)
         if found.flagged:
             return found.flagged, found.p_value
-        # p-values near 1 tie, and the score that they come from does not.
-        first = min(found.classes, key=lambda c: (c.p_value, math.inf if c.score is None else -c.score)).index
+        first = min(found.classes, key=_rank).index
         draft.note(
             f"The scan of the original flagged no class, so the repair is for the one that it ranked first, {first}. "
             "The model may have no backdoor, or one with another target."
@@ -164,6 +168,11 @@ class _Job:
         names = [each.label for each in original.classes if each.label]
         labels = names if len(names) == len(original.classes) else None
         return replace(self.options, shape=original.input.shape, labels=labels, **_as_settings(original.input))
+
+
+def _rank(each: ClassResult) -> tuple[float, float]:
+    """p-values of 1 tie, and the scores that they come from do not."""
+    return 1 if each.p_value is None else each.p_value, math.inf if each.score is None else -each.score
 
 
 def _as_settings(domain: InputDomain) -> dict[str, Any]:

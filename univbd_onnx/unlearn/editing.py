@@ -1,4 +1,4 @@
-"""Inserting corrections into a graph, with operators that every opset and runtime has."""
+"""Inserting corrections into a graph, with plain operators that every runtime has."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from univbd_onnx.files.storage import all_nodes
-from univbd_onnx.model.graph import OLDEST_OPSET, normalise, opset_of, producers
+from univbd_onnx.model.graph import normalise, producers
 from univbd_onnx.unlearn.corrections import Correction
 
 
@@ -28,7 +28,7 @@ def corrected(original: ModelProto, corrections: Sequence[Correction]) -> ModelP
         name = correction.site.name
         place, producer = next((n, node) for n, node in enumerate(graph.node) if name in node.output)
         producer.output[list(producer.output).index(name)] = chain.value
-        _apply(correction, chain, opset_of(proto))
+        _apply(correction, chain)
         chain.nodes[-1].output[0] = name
         for offset, node in enumerate(chain.nodes, 1):
             graph.node.insert(place + offset, node)
@@ -57,7 +57,7 @@ class _Chain:
         return name
 
 
-def _apply(correction: Correction, chain: _Chain, opset: int) -> None:
+def _apply(correction: Correction, chain: _Chain) -> None:
     site = correction.site
     is_whole, one = site.dtype.kind != "f", np.ones((), np.float32)
     reader, bias, writer = (
@@ -69,7 +69,7 @@ def _apply(correction: Correction, chain: _Chain, opset: int) -> None:
     uncorrected = chain.value
     if site.channels_last:
         chain.then("MatMul", reader)
-        chain.then("Add", bias, broadcast=1 if opset < OLDEST_OPSET else None)
+        chain.then("Add", bias)
         chain.then("Relu")
         chain.then("MatMul", writer)
     else:

@@ -16,7 +16,7 @@ from univbd_onnx.model.program import INPUT, Program, Step
 
 _DEPTHS = (0.4, 0.55, 0.7, 0.85, 1.0)  # earlier layers cost more, and hardly tell a trigger from a picture
 _MOST_CHANNELS = 8192  # a correction is fitted with the channels' whole covariance
-_TYPES = {"tensor(float)": "f4", "tensor(float16)": "f2", "tensor(double)": "f8", "tensor(int8)": "i1", "tensor(uint8)": "u1"}  # fmt: skip
+_TYPES = {"float": "f4", "float16": "f2", "double": "f8", "int8": "i1", "uint8": "u1"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ def _types(proto: ModelProto, names: list[str]) -> dict[str, np.dtype]:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(asking.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return {value.name: np.dtype(_TYPES[value.type]) for value in session.get_outputs() if value.type in _TYPES}
+    known = {f"tensor({name})": np.dtype(code) for name, code in _TYPES.items()}
+    return {value.name: known[value.type] for value in session.get_outputs() if value.type in known}
 
 
 def _rounding(program: Program, made_by: dict[int, Step], layer: Layer) -> list[Step]:

@@ -9,10 +9,10 @@ from torch import Tensor
 from univbd_onnx.detect.baseline import Baseline
 from univbd_onnx.model.inference import batch_size, in_batches
 from univbd_onnx.model.layers import Layer, read
+from univbd_onnx.search.ascent import Meter
 from univbd_onnx.unlearn.corrections import Correction, Learner, run_corrected
 from univbd_onnx.unlearn.examples import SEARCH_PASSES, Examples, Pairs
 from univbd_onnx.unlearn.sites import Site
-from univbd_onnx.search.ascent import Meter
 
 _STEPS, _STEPS_PER_TARGET, _PAIRS, _RATE = 40, 32, 8, 0.04
 _KEEP, _PUSH = (
@@ -63,7 +63,8 @@ def survey(baseline: Baseline, layers: Sequence[Layer], examples: Examples) -> l
         places = torch.randperm(clean.shape[1], generator=examples.generator)[:_POSITIONS]
         return [
             clean[:, places].flatten(0, 1),
-            *(F.normalize(each, dim=(1, 2)).flatten(0, 1) for each in (shifts[:, places], shifts.mean(1, True))),
+            F.normalize(shifts[:, places].flatten(1)).reshape(-1, clean.shape[2]),
+            F.normalize(shifts.mean(1)),
         ]
 
     parts = []
@@ -97,4 +98,4 @@ def _loss(baseline: Baseline, corrections: list[Correction], pairs: Pairs) -> Te
     off_features = (features - wanted_features).square().sum(3).mean(2) / usual
     on_clean, on_changed = (off_logits + 0.01).sqrt() + (off_features + 0.01).sqrt()
     before, after = (baseline.margins(each[:, None], pairs.targets)[:, 0] for each in (wanted_logits, logits[1]))
-    return (_KEEP * on_clean + on_changed + _PUSH * (after - before + _BELOW).relu() * (before < 0)).sum()
+    return torch.sum(_KEEP * on_clean + on_changed + _PUSH * (after - before + _BELOW).relu() * (before < 0))
