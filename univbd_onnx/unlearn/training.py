@@ -15,10 +15,7 @@ from univbd_onnx.unlearn.examples import SEARCH_PASSES, Examples, Pairs
 from univbd_onnx.unlearn.sites import Site
 
 _STEPS, _STEPS_PER_TARGET, _PAIRS, _RATE = 40, 32, 8, 0.04
-_KEEP, _PUSH = (
-    4,
-    5,
-)  # the weights of the clean pictures' error and of the target's rise, against the changed ones' error
+_KEEP, _PUSH = 4, 5  # weights of the clean error and of the target's rise; the changed pictures' error has 1
 _BELOW = 0.4  # how far the target's margin is pushed below its clean value, since the real trigger is unseen
 _SURVEYED, _POSITIONS = 64, 32  # pairs, and positions in each, that set a correction's units and first directions
 
