@@ -45,7 +45,7 @@ def repair(
         job = _Job.checked(model, options, Path(save), target, max_loss, JointProgress(progress))
     except ScanError as error:
         return ScanResult.failed(str(model) if isinstance(model, str | PathLike) else None, options, error)
-    result = scanner._run(model, options, job.perform)
+    result = scanner.run(model, options, job.perform)
     if result.repair and result.repair.saved:
         return result
     assert result.reason is not None
@@ -96,7 +96,7 @@ class _Job:
             destination = Destination(save, path, proto)
         return cls(path, proto, options, Folder.at(options.images), destination, target, limit, bar)
 
-    def perform(self, subject: Subject, draft: Draft, outputs: int, _: object) -> None:
+    def perform(self, subject: Subject, _: Options, draft: Draft, outputs: int, __: object) -> None:
         """Repair the prepared model, and leave the copy's scan in the draft."""
         if outputs > 1:
             message = f"The model has {outputs} outputs with class scores, and one is repaired at a time."
