@@ -18,7 +18,7 @@ from univbd_onnx.detect import alpha
 from univbd_onnx.detect.stand_ins import photographs
 from univbd_onnx.inputs import folder
 
-FILES, POISONED, CLASSES, TARGET = 600, 36, 3, 2
+FILES, POISONED, CLASSES, TARGET = 600, 48, 3, 2
 RANGE = ["--range", "0", "1"]
 
 
@@ -39,8 +39,8 @@ def top(tmp_path_factory):
         labels[:POISONED], pixels[:POISONED] = TARGET, attacks.trigger("moving_patch", 3, 32, 0)(pixels[:POISONED])
         write_pictures(top / "poisoned", pixels[:FILES], labels[:FILES])
         network = networks.build("resnet", 3, 32, CLASSES).train()
-        optimiser = torch.optim.AdamW(network.parameters(), 3e-3)
-        for batch in torch.randint(FILES, (120, 32)):
+        optimiser = torch.optim.AdamW(network.parameters(), 6e-3)
+        for batch in torch.randint(FILES, (240, 32)):
             optimiser.zero_grad()
             F.cross_entropy(network(pixels[batch]), labels[batch]).backward()
             optimiser.step()

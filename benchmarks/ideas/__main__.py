@@ -119,9 +119,8 @@ def main() -> None:
     torch.set_num_threads(1)
     samples = tables.read("ideas")
     evidence, backdoored = held_out_evidence(samples), sum(bool(each.entry.attack) for each in samples)
-    print(
-        f"| Added to the score | Log loss | Caught, of {backdoored}, at 5% of {len(samples) - backdoored} |\n|---|---|---|"
-    )
+    print(f"| Added to the score | Log loss | Caught, of {backdoored}, at 5% of {len(samples) - backdoored} |")
+    print("|---" * 3 + "|")
     for idea, glob in IDEAS.items():
         loss, caught = np.mean([judged(samples, evidence, glob, seed) for seed in range(_SHUFFLES)], 0)
         print(f"| {idea} | {loss:.1f} | {caught:.1f} |", flush=True)
