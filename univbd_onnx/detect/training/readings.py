@@ -94,4 +94,5 @@ def _excess(clean: LayerStatistics, maps: Tensor) -> Tensor:
         direction = F.normalize(strength @ maps.flatten(0, 1), dim=0)
     reader = direction @ clean.precision
     reader = reader / (reader @ direction).clamp(min=1e-20)
-    return (maps @ reader - (clean.maps @ reader).amax(1).quantile(0.5)).relu()[..., None] * direction
+    beyond: Tensor = maps @ reader - (clean.maps @ reader).amax(1).quantile(0.5)
+    return torch.mul(beyond.relu()[..., None], direction)

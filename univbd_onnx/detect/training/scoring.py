@@ -40,4 +40,4 @@ def by_class(groups: Iterable[tuple[int, float]], classes: int) -> np.ndarray:
 
 def with_search(files: np.ndarray, search: np.ndarray) -> np.ndarray:
     """The score of each class on all the evidence. A class that was not searched has NaN for its search."""
-    return files + np.nan_to_num(search, nan=-_SEARCH_LIMIT).clip(-_SEARCH_LIMIT, _SEARCH_LIMIT)
+    return np.asarray(files + np.nan_to_num(search, nan=-_SEARCH_LIMIT).clip(-_SEARCH_LIMIT, _SEARCH_LIMIT))
