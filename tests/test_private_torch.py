@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.conftest import ROOT
 
-GUARDED = {"torch.utils._python_dispatch", "torch.utils._pytree", '"_schema"'}
+# tests/test_costs.py guards the deferred import of torch._dynamo.
+GUARDED = {"torch.utils._python_dispatch", "torch.utils._pytree", "torch._dynamo", '"_schema"'}
 
 
 def test_every_private_interface_in_use_is_guarded_here():

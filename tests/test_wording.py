@@ -63,7 +63,7 @@ def triggered(control):
 
 
 PASSED = scanned(0.9, 0.5)
-FILES = TrainingFiles("train/", 5000, 2, [1], 3.0, [encoded("red"), encoded("blue")])
+FILES = TrainingFiles("train/", 5000, 2, 5002, [1], 3.0, [encoded("red"), encoded("blue")])
 TRACED = ScanResult.begun(
     "m.onnx",
     Options(),

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from math import comb
 
-import numpy as np
-from scipy.stats import hypergeom
 from torch import Tensor
 
 from univbd_onnx.audit.overlays import Trigger
@@ -45,8 +44,10 @@ def for_pair(baseline: Baseline, sources: Sources, pair: ClassPair, flagged: lis
 
 def clearly_beats(share: float, pictures: int, rival_share: float, rival_pictures: int) -> bool:
     """Whether one share of so many pictures leads another widely, and by more than chance (Fisher's exact test)."""
-    sent, rival_sent = np.rint([share * pictures, rival_share * rival_pictures])
-    p_value = hypergeom.sf(sent - 1, pictures + rival_pictures, sent + rival_sent, pictures)
+    sent = round(share * pictures)
+    total = sent + round(rival_share * rival_pictures)
+    ways = sum(comb(pictures, own) * comb(rival_pictures, total - own) for own in range(sent, total + 1))
+    p_value = ways / comb(pictures + rival_pictures, total)  # scipy.stats would take a third of a second to import
     return bool(round(share - rival_share, 6) >= _LEAST_LEAD and p_value <= _LEVEL)
 
 

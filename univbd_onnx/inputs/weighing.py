@@ -21,7 +21,7 @@ from univbd_onnx.model.network import Network
 _SCALING_NATS = 40.0
 _SANE_LOG_SPREAD = (-4.5, 4.1)  # outside this, the weights hold a scaling that the graph does not show
 # Calibration on dull pictures can explain a moderate mismatch, but not one of the quantiser's whole span.
-_QUANTISER_MISMATCHES, _QUANTISER_NATS = (0.1, 0.35, 0.8, 0.95), (0, -18, -20, -40)
+_QUANTISER_MISMATCHES, _QUANTISER_NATS = (0.1, 0.35, 0.8, 0.95), (0, -18, -20, -60)
 _UNRESPONSIVE_NATS = -30.0
 _DEEP = 2.0  # the reading for eight layers
 _SLIGHT_BIAS = 0.35  # a share of a channel's deviation
