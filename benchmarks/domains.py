@@ -213,13 +213,6 @@ def cross_validated(models: list[Model]) -> list[tuple[Model, Scorer]]:
     return [(model, scorers[n % FOLDS]) for n, model in enumerate(models)]
 
 
-def backbone_left_out(models: list[Model]) -> list[tuple[Model, Scorer]]:
-    """The fine-tuned models, each with a fit that saw none of its backbone."""
-    kinds = sorted({model.widths for model in models if model.group == "fine-tuned"})
-    scorers = {widths: fit([model for model in models if model.widths != widths]) for widths in kinds}
-    return [(model, scorers[model.widths]) for model in models if model.group == "fine-tuned"]
-
-
 def show(scored: list[tuple[Model, Scorer]]) -> None:
     for (mode, group), shares in figures(scored).items():
         print(f"{mode:9}{group:13}", *(f"{name} {value:.3g} " for name, value in shares.items()))
@@ -238,9 +231,7 @@ def main() -> None:
         parts = {name: part.double().numpy().round(4).tolist() for name, part in vars(scorer).items()}
         plausibility.FIT.write_text(json.dumps({"readings": NAMES} | parts) + "\n", encoding="utf-8")
     elif args.command == "validate":
-        for held_out in (cross_validated, backbone_left_out):
-            print(held_out.__name__.replace("_", " "))
-            show(held_out(models_of("development")))
+        show(cross_validated(models_of("development")))
     else:
         show([(model, plausibility.fitted()) for model in models_of(args.split)])
 

@@ -3,5 +3,5 @@
 from univbd_onnx.api import inspect, repair, scan, trace
 from univbd_onnx.core.results import ClassResult, ScanResult, Verdict
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["ClassResult", "ScanResult", "Verdict", "inspect", "repair", "scan", "trace"]
