@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from benchmarks import corpus
 from benchmarks.corpus import Entry
 from benchmarks.zoo import networks
-from univbd_onnx.detect.baseline import Baseline
+from univbd_onnx.detect.baseline import Baseline, Task
 from univbd_onnx.detect.changes import ChangeSearch, best_edits, fit
 from univbd_onnx.detect.readings import readings
 from univbd_onnx.detect.signals import SIGNALS
@@ -75,67 +75,78 @@ def backbone(name: str, side: int) -> Callable[[Tensor], Tensor]:
     return lambda pixels: torch.autocast("cpu", torch.bfloat16)(layers)(pixels).float()
 
 
+class Observers:
+    """Further views of a model's response to a change, each prepared on the clean pictures."""
+
+    @torch.no_grad()
+    def __init__(self, entry: Entry, baseline: Baseline) -> None:
+        self.baseline, self._public = baseline, backbone(entry.architecture, entry.side)
+        self._layers = [baseline.layers[1], *find_layers(baseline.classifier, _MORE_DEPTHS)[:-1]]
+        self._clean, self._late = self._features(baseline.pictures)
+        self._views = {
+            name: linear_view(baseline, each, name == "within_classes") for name, each in self._clean.items()
+        }
+        self._twin = twin_of(baseline, self._late)
+
+    def _features(self, pixels: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Each view's features (N, C), and the late map that the twin reads."""
+        _, last, *more = read(self.baseline.model, pixels, self._layers)
+        maps = {f"depth_{depth}".replace(".", ""): each.mean(1) for depth, each in zip(_MORE_DEPTHS, more, strict=True)}
+        return maps | {"within_classes": last.mean(1), "backbone": self._public(pixels)}, more[-1]
+
+    def gain(self, changed: Tensor, task: Task) -> Tensor:
+        """How far the margin of some changed pictures is above that of the task's held-out ones."""
+        logits = predict(self.baseline.model, changed), self.baseline.logits[task.held_out]
+        after, before = (self.baseline.margins(each[None], torch.tensor([task.target])).mean() for each in logits)
+        return after - before
+
+    @torch.no_grad()
+    def __call__(self, changed: Tensor, task: Task) -> tuple[dict[str, Tensor], Tensor]:
+        """All readings of one change, and its direction in the last map."""
+        baseline, held_out, last = self.baseline, task.held_out, self.baseline.statistics[1]
+        values = readings(baseline, changed[None], held_out[None], torch.tensor([task.target]))
+        values, (seen, late) = {name: each[0] for name, each in values.items()}, self._features(changed)
+        for name, view in self._views.items():
+            novelty, predicted = view(seen[name], held_out, task.target)
+            values |= {f"{name}_novelty": novelty, f"{name}_unused": values["rise"] - predicted}
+        twin_rise = (self._twin(late) - self._twin(self._late[held_out]))[:, task.target].mean()
+        values["twin_unused"] = values["rise"] - twin_rise
+        values["half_gain"] = self.gain(baseline.pictures[held_out[:6]].lerp(changed[:6], 0.5), task)
+        shift = (seen["within_classes"] - self._clean["within_classes"][held_out]).mean(0) * last.scale
+        return values, shift / last.distance(shift)
+
+
+def likeness(directions: Tensor, precision: Tensor) -> dict[str, list[float]]:
+    """The mean cosine of each direction (signals, classes, C) with its own class's others, and with other classes'."""
+    cosines, columns = torch.einsum("sac,cd,tbd->satb", directions, precision, directions), {}
+    signals, classes, _ = directions.shape
+    for name, each in zip(SIGNALS, cosines, strict=True):
+        own = each.diagonal(dim1=0, dim2=2).sum(0)
+        columns[f"{name}.agreement"] = ((own - 1) / (signals - 1)).tolist()
+        columns[f"{name}.commonness"] = ((each.sum((1, 2)) - own) / signals / (classes - 1)).tolist()
+    return columns
+
+
 def measured(entry: Entry, seed: int) -> dict[str, list[float]]:
     """The scan's readings and those of each idea, with a row for each class."""
     torch.manual_seed(0)
     classifier = corpus.in_unit_range(entry.path)
     baseline = Baseline(classifier, read_pictures(Folder.at(entry.pictures), classifier.shape).pixels, seed)
-    tasks, fitted = (
-        [baseline.task(n) for n in range(entry.classes)],
-        [s for s in SIGNALS.values() if isinstance(s, Fitted)],
-    )
-    found = dict(fit(baseline, fitted, tasks, Meter()))
+    tasks = list(map(baseline.task, range(entry.classes)))
+    found = dict(fit(baseline, [each for each in SIGNALS.values() if isinstance(each, Fitted)], tasks, Meter()))
     natural = dict(fit(baseline, [SIGNALS["patch"], SIGNALS["pattern"]], tasks, Meter(), search=NaturalSearch))
-    torch.set_grad_enabled(False)
-    baseline.layers += find_layers(classifier, _MORE_DEPTHS)[:-1]
-    public = backbone(entry.architecture, entry.side)
-
-    def features(pixels: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        _, _, last, _, *more = baseline.read(pixels)
-        taps = {f"depth_{depth}".replace(".", ""): each.mean(1) for depth, each in zip(_MORE_DEPTHS, more, strict=True)}
-        return taps | {"within_classes": last.mean(1), "backbone": public(pixels)}, more[-1]
-
-    clean, late = features(baseline.pictures)
-    views = {name: linear_view(baseline, each, name == "within_classes") for name, each in clean.items()}
-    twin, columns, shifts = twin_of(baseline, late), dict[str, list[float]](), []
+    observers, columns, directions = Observers(entry, baseline), {"active": baseline.active.int().tolist()}, []
     for signal in SIGNALS.values():
         edits = [] if signal in found else best_edits(baseline, signal, range(entry.classes))
-        for target, task in enumerate(tasks):
-            pictures, targets = baseline.pictures[task.held_out], torch.tensor([target])
-
-            def margin(pixels: Tensor, targets: Tensor = targets) -> Tensor:
-                return baseline.margins(predict(baseline.model, pixels)[None], targets).mean()
-
-            changed = (
-                edits[target](pictures).clamp(0, 1)
-                if edits
-                else signal.apply(pictures[None], found[signal][[target]])[0]
-            )
-            more, baseline.layers = baseline.layers, baseline.layers[:3]
-            values = {k: v[0] for k, v in readings(baseline, changed[None], task.held_out[None], targets).items()}
-            baseline.layers = more
-            seen, maps = features(changed)
-            for name, view in views.items():
-                novelty, predicted = view(seen[name], task.held_out, target)
-                values |= {f"{name}_novelty": novelty, f"{name}_unused": values["rise"] - predicted}
-            values["twin_unused"] = values["rise"] - (twin(maps) - twin(late[task.held_out]))[:, target].mean()
-            before = baseline.margins(baseline.logits[task.held_out][None], targets).mean()
-            values["half_gain"] = margin(pictures[:6].lerp(changed[:6], 0.5)) - before
+        for task in tasks:
+            pictures, own = baseline.pictures[task.held_out], [task.target]
+            changed = edits[task.target](pictures) if edits else signal.apply(pictures[None], found[signal][own])[0]
+            values, direction = observers(changed.clamp(0, 1), task)
             if signal in natural:
-                values["natural_gain"] = margin(signal.apply(pictures[None], natural[signal][[target]])[0]) - before
-            last = baseline.statistics[1]
-            shift = (seen["within_classes"] - clean["within_classes"][task.held_out]).mean(0) * last.scale
-            shifts.append(shift / last.distance(shift))
+                values["natural_gain"] = observers.gain(signal.apply(pictures[None], natural[signal][own])[0], task)
+            directions.append(direction)
             for name, value in values.items():
                 columns.setdefault(f"{signal.name}.{name}", []).append(float(value))
-    torch.set_grad_enabled(True)
-    cosines = (torch.stack(shifts) @ last.precision @ torch.stack(shifts).T).reshape(
-        len(SIGNALS), entry.classes, len(SIGNALS), -1
+    return columns | likeness(
+        torch.stack(directions).unflatten(0, (len(SIGNALS), -1)), baseline.statistics[1].precision
     )
-    for number, name in enumerate(SIGNALS):
-        own = cosines[number].diagonal(dim1=0, dim2=2)
-        columns[f"{name}.agreement"] = ((own.sum(0) - 1) / (len(SIGNALS) - 1)).tolist()
-        columns[f"{name}.commonness"] = (
-            (cosines[number].sum((1, 2)) - own.sum(0)) / len(SIGNALS) / (entry.classes - 1)
-        ).tolist()
-    return {"active": baseline.active.int().tolist()} | columns
