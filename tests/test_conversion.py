@@ -141,6 +141,13 @@ def test_a_conversion_that_is_wrong_only_on_the_final_images_is_an_error(monkeyp
     assert inspect(graphs.backdoored(after="y = Sum(z, zero)", zero=0.0), range=(0, 1)).cross_check.passed
 
 
+def test_a_picture_on_which_rounding_decides_the_logits_shows_no_conversion_fault():
+    chaotic = graphs.classifier(graphs.dense(after="y = Sin(z)", w=1e5 * graphs.dense_weights()))
+    pixels = graphs.noise(4, 3, 8, 8)
+    expected, error = chaotic.cross_check(pixels)
+    assert error <= 1e-3 < np.abs(chaotic(pixels).numpy() - expected).max()
+
+
 def test_nan_from_either_side_is_an_error(monkeypatch):
     assert scan(graphs.dense("h = Log(x)"), range=(-1, 1)).reason.code == "non_finite"
     monkeypatch.setitem(OPERATORS, "Sqrt", lambda x: x * torch.nan)

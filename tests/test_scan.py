@@ -162,3 +162,9 @@ def test_a_missing_gpu_is_an_error():
 )
 def test_the_exit_status_of_several_models(backdoored, verdicts, status):
     assert exit_status([replace(backdoored, verdict=verdict) for verdict in verdicts]) == status
+
+
+def test_a_margin_search_that_gets_nowhere_does_not_stop_the_scan(monkeypatch):
+    monkeypatch.setattr("univbd_onnx.detect.margin.Margin.rate", 0)
+    result = scan(SAMPLES / "backdoored.onnx")
+    assert (result.flagged, sum(each.margin > 0 for each in result.classes) < 5) == ([8], True)

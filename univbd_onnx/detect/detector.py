@@ -179,7 +179,8 @@ def _margins(baseline: Baseline, chosen: Selection, options: Options, meter: Met
     Neither decides the verdict, because a search from noise makes the activations of some clean networks explode.
     """
     active = baseline.active.cpu().numpy()
-    margins = largest_margins(Margin(baseline.classifier, options.seed), meter, check, chosen.searched, active)
+    probe = Margin(baseline.classifier, options.seed)
+    margins = largest_margins(probe, meter, check, chosen.searched, active, baseline.logits)
     unknown = np.full(len(active), np.nan)
     finding = Finding(
         _for_all(chosen, margins, chosen.screening.get("margin_from_noise", unknown)), unknown, unknown, [], None

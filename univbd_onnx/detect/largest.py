@@ -28,8 +28,12 @@ def largest_margins(
     check: CrossCheck = checked_logits,
     targets: list[int] | None = None,
     active: np.ndarray | None = None,
+    seen: Tensor | None = None,
 ) -> np.ndarray:
-    """Search these classes, or all. Raises Inconclusive if the `active` ones give the search nothing to go on."""
+    """Search these classes, or all. Raises Inconclusive if the `active` ones give the search nothing to go on.
+
+    Exploding activations can defeat the search, so a class also counts as able to win by the logits `seen` (N, K).
+    """
     active = np.ones(probe.classifier.classes, bool) if active is None else active
     targets = targets or list(range(probe.classifier.classes))
     classifier, found, extremes = probe.classifier, [], []
@@ -49,9 +53,16 @@ def largest_margins(
             "The model's outputs stay between 0 and 1, like probabilities, and no logits can be found behind them.",
             "Export the model without its final normalisation or averaging.",
         )
-    if isinstance(probe, Margin) and np.median(largest[active[targets]]) < 0.01:
+    leads = largest if seen is None else np.maximum(largest, _leads(seen.cpu())[targets])
+    if isinstance(probe, Margin) and np.median(leads[active[targets]]) < 0.01:
         raise _unresponsive("The model's output hardly moves: no picture makes most of its classes win")
     return largest
+
+
+def _leads(logits: Tensor) -> np.ndarray:
+    """The most by which each class wins in any row of logits (N, K), or 0."""
+    values, classes = logits.topk(2)
+    return torch.zeros(logits.shape[1]).scatter_reduce(0, classes[:, 0], values[:, 0] - values[:, 1], "amax").numpy()
 
 
 def _unresponsive(cause: str) -> Inconclusive:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from univbd_onnx.model.head import add_rival, not_a_classifier, not_scores, unsq
 from univbd_onnx.model.layout import Layout, Shape, layouts
 from univbd_onnx.model.outputs import Outputs
 from univbd_onnx.model.program import INPUT, Program, specialise
-from univbd_onnx.model.reference import Reference
+from univbd_onnx.model.reference import Mismatch, Reference
+
+_ROUNDING, _MAGNIFIED = 2**-21, 20  # a few units in the last place, and a factor for the rounding in later layers
 
 FILLED_ON = {"cuda"}  # the kinds of device on which a batch is filled up with copies
 _CHEAP_BYTES, _CHEAP_RUNS = 2**30, 128  # a batch this small takes a GPU about as long as launching its kernels
@@ -71,7 +74,15 @@ class Network:
         with torch.no_grad():
             (converted,) = self.read_from(INPUT, runs.to(self.device), self.program.outputs)
         converted = converted.reshape(-1, self.classes)[: len(values)]
-        return expected, self.reference.compare(expected, converted.float().cpu().numpy())
+        compare = partial(self.reference.compare, expected, converted.float().cpu().numpy())
+        try:
+            return expected, compare()
+        except Mismatch:
+            if self.reference.precision != "float32":
+                raise
+            # Where activations explode, rounding alone moves the logits, and onnxruntime then disagrees with itself.
+            nudged = np.stack([self.expected(values * (1 + sign * _ROUNDING)) for sign in (1, -1)])
+            return expected, compare(slack=_MAGNIFIED * np.abs(nudged - expected).max((0, 2))[:, None])
 
     def expected(self, values: Tensor) -> np.ndarray:
         """onnxruntime's logits."""

@@ -73,15 +73,15 @@ class Reference:
         with _refusals():
             return np.stack([self._session.run(None, {name: run})[0] for run in runs]).astype(np.float32)
 
-    def compare(self, expected: np.ndarray, converted: np.ndarray) -> float:
-        """The cross-check's error on logits (N, K). Raises ScanError if they disagree."""
+    def compare(self, expected: np.ndarray, converted: np.ndarray, slack: np.ndarray | float = 0) -> float:
+        """The cross-check's error on logits (N, K), beyond each row's slack. Raises ScanError if they disagree."""
         if not np.isfinite(expected).all():
             raise ScanError(
                 "non_finite",
                 f"The model returns NaN or infinity: {self._non_finite_cause()}.",
                 "Check the weights and the input range. A model that diverged in training must be retrained.",
             )
-        error = float(np.abs(converted - expected).max() / max(np.abs(expected).max(), 1))
+        error = float((np.abs(converted - expected) - slack).clip(min=0).max() / max(np.abs(expected).max(), 1))
         if not error <= TOLERANCES[self.precision]:
             raise Mismatch(error, self.precision)
         return error
