@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks import detection, fitting, fitting_groups, tables
 from benchmarks.tables import Sample
@@ -39,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ablation", nargs="+", choices=MODES, default=[], help="also leave out each signal in turn")
     args = parser.parse_args()
+    torch.set_num_threads(1)  # the fit's steps are too small to share
     scores, nulls, columns, by_name = {}, {}, {}, {}
     for mode in MODES:
         samples = tables.read(mode)

@@ -20,6 +20,7 @@ from benchmarks.folders import RATES, Drawn, folders_of
 from univbd_onnx.core.options import Options
 from univbd_onnx.core.signals import TRAINING_FILES
 from univbd_onnx.detect import alpha
+from univbd_onnx.detect.screening import MOST_CLASSES
 from univbd_onnx.detect.training import judging
 
 Folders = dict[Entry, list[dict[str, Any]]]
@@ -98,7 +99,8 @@ def print_tracing(folders: Folders) -> None:
 
 def main() -> None:
     args = detection.arguments(__doc__).parse_args()
-    scans = detection.outcomes(detection.chosen(args), "images", detection.ROOT, args.work, args.jobs)
+    entries = [each for each in detection.chosen(args) if each.classes <= MOST_CLASSES and len(each.targets) < 2]
+    scans = detection.outcomes(entries, "images", detection.ROOT, args.work, args.jobs)
     searched = [(entry, found) for entry, found in scans.items() if found["p_value"] is not None]
     folders = dict(
         zip(dict(searched), corpus.in_parallel(partial(fill, work=args.work), searched, args.jobs), strict=True)

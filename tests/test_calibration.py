@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 from benchmarks import calibrate, fitting, fitting_groups, tables
@@ -13,6 +14,15 @@ from univbd_onnx.detect import alpha, rates
 from univbd_onnx.detect.calibration import calibration, fingerprint
 from univbd_onnx.detect.scoring import contrasts
 from univbd_onnx.detect.signals import SIGNALS
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """The fit's steps are so small that a second thread only waits, for minutes if the machine is busy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module", params=calibrate.MODES)
