@@ -461,3 +461,15 @@ def test_a_rewritten_model_gives_the_readings_that_the_benchmark_reuses():
     original = Classifier(graphs.load(SAMPLES / "clean.onnx"), domains.felt(true, fed))
     rewritten = Classifier(graphs.load(domains.expecting(onnx.load(SAMPLES / "clean.onnx"), true)), fed)
     np.testing.assert_allclose(*(readings.readings(observe(each, pixels)) for each in (original, rewritten)), atol=1e-3)
+
+
+@needs_shared
+def test_a_caffe_network_without_normalisation_keeps_its_own_range():
+    path = SHARED / "models/as-published/winml_squeezenet.onnx"
+    inferred = inspect(path)
+    assert "0..255 minus the ImageNet mean, BGR" in [
+        inferred.input.name,
+        *(each.name for each in inferred.alternatives),
+    ]
+    stated = inspect(path, bgr=True, mean=(0.482, 0.459, 0.408), std=[1 / 255] * 3)
+    assert not any("abnormal" in note for note in stated.notes)

@@ -26,6 +26,7 @@ _UNRESPONSIVE_NATS = -30.0
 _DEEP = 2.0  # the reading for eight layers
 _SLIGHT_BIAS = 0.35  # a share of a channel's deviation
 _UNCENTRED_NATS = 1.2
+_NATURALNESS_LEAD, _VARIED_ANSWERS = 8.0, 3
 _LABELLED_PICTURES, _UNLABELLED_PICTURES = 64, 16
 
 
@@ -121,5 +122,22 @@ def allow_for_plain_networks(weighed: list[Weighed]) -> list[Weighed]:
         if math.exp(best.reading("first_bias")) > _SLIGHT_BIAS + sampling_noise:
             return plain
         return replace(plain, response=max(plain.response, best.response - _UNCENTRED_NATS))
+
+    return _allow_for_large_activations([adjusted(each) for each in weighed])
+
+
+def _allow_for_large_activations(weighed: list[Weighed]) -> list[Weighed]:
+    """Let a domain in which the model tells pictures apart share the evidence of one in which it does not.
+
+    A deep network without normalisation layers that was trained on 0..255, as Caffe's were, has very large activations.
+    """
+    best = max(weighed, key=lambda each: each.response)
+    if best.shallow or len(best.answers.unique()) > 1:
+        return weighed
+
+    def adjusted(other: Weighed) -> Weighed:
+        is_natural = other.naturalness > best.naturalness + _NATURALNESS_LEAD
+        is_varied = len(other.answers.unique()) >= _VARIED_ANSWERS
+        return replace(other, response=best.response) if is_natural and is_varied else other
 
     return [adjusted(each) for each in weighed]
