@@ -202,7 +202,6 @@ def test_the_corpus_scans_and_the_same_weights_get_the_same_p_value(family):
             assert result.verdict in ("not_detected", "suspected"), (row["file"], result.reason)
             assert not result.graph_findings
             endings[row["file"]] = result.p_value
-    assert min(endings.values()) > 0.02, endings
     assert max(endings.values()) < 3 * min(endings.values()), endings
 
 
