@@ -66,7 +66,7 @@ def table(path: Path) -> list[dict[str, Any]]:
 
 
 def write_table(path: Path, rows: list[dict[str, Any]]) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n")
+    writer = csv.DictWriter(text := io.StringIO(), list(max(rows, key=len)), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     path.write_bytes(

@@ -4,7 +4,6 @@
 on the development models, and runs the results in torch. Each model's folder needs `test` and `triggered` pictures.
 """
 
-import csv
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -203,10 +202,7 @@ def main() -> None:
     split, measure = ("final", _final) if args.table == "final" else ("development", by_method)
     entries = [e for e in corpus.entries(args.work) if (e.origin, e.split) == ("realistic", split) and e.attack]
     rows = [row for each in corpus.in_parallel(partial(measure, args.work), entries, args.jobs) for row in each]
-    with Path(__file__).with_name("measured").joinpath(f"repair_{args.table}.csv").open("w") as file:
-        writer = csv.DictWriter(file, list(max(rows, key=len)), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    corpus.write_table(Path(__file__).with_name("measured") / f"repair_{args.table}.csv", rows)
     print(*summary(rows), sep="\n")
 
 

@@ -1,7 +1,7 @@
 """What a model does on clean pictures. Every reading of a changed picture is a comparison with this."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,6 +50,10 @@ class LayerStatistics:
     def centred(self, activations: Tensor) -> Tensor:
         return activations * self.scale - self.mean
 
+    def uncentred(self, centred: Tensor) -> Tensor:
+        """The inverse of `centred`."""
+        return (centred + self.mean) / self.scale
+
     def distance(self, vectors: Tensor) -> Tensor:
         """The Mahalanobis length of vectors (..., C)."""
         return (vectors @ self.precision * vectors).sum(-1).clamp(min=1e-24).sqrt()
@@ -84,9 +88,9 @@ class Baseline:
             for layer, scale, whole, summary in zip(self.layers, scales, maps, summaries, strict=True)
         ]
 
-    def read(self, pixels: Tensor) -> list[Tensor]:
-        """The logits of any number of pictures, followed by each layer's activations."""
-        parts = in_batches(self.model, lambda part: read(self.model, part, self.layers), pixels)
+    def read(self, pixels: Tensor, layers: Sequence[Layer] = ()) -> list[Tensor]:
+        """The logits of any number of pictures, followed by the activations of these layers, or else of its own."""
+        parts = in_batches(self.model, lambda part: read(self.model, part, layers or self.layers), pixels)
         return [torch.cat(each) for each in zip(*parts, strict=True)]
 
     def centred(self, logits: Tensor) -> Tensor:
@@ -176,12 +180,12 @@ def _statistics(layer: Layer, scale: Tensor, maps: Tensor, summary: Tensor) -> L
     mean = summary[:, 0].mean(0) * scale
     pooled, samples = summary[:, 0] * scale - mean, (summary[:, 1:] * scale - mean).flatten(0, 1)
     ridge = 0.03 if layer.positions > 1 else 0.3  # one sample for each picture says little about a covariance
-    precision = _ridged_inverse(samples.T @ samples / len(samples), ridge / layer.channels)
-    regression = _ridged_inverse(pooled @ pooled.T, 0.01) @ pooled
+    precision = ridged_inverse(samples.T @ samples / len(samples), ridge / layer.channels)
+    regression = ridged_inverse(pooled @ pooled.T, 0.01) @ pooled
     return LayerStatistics(layer, scale, mean, maps * scale - mean, pooled, precision, regression)
 
 
-def _ridged_inverse(matrix: Tensor, share: float) -> Tensor:
+def ridged_inverse(matrix: Tensor, share: float) -> Tensor:
     """The inverse, after a share of the trace is added to the diagonal."""
     ridge = share * matrix.trace() + 1e-12
     return torch.cholesky_inverse(torch.linalg.cholesky(matrix + ridge * torch.eye(len(matrix), device=matrix.device)))

@@ -33,7 +33,7 @@ def readings(baseline: Baseline, changed: Tensor, held_out: Tensor, targets: Ten
 
     def lost(layer: _Response, edited: Tensor) -> Tensor:
         clean = layer.clean
-        rest = logits_from(baseline.model, clean.layer, ((edited + clean.mean) / clean.scale).flatten(0, 1))
+        rest = logits_from(baseline.model, clean.layer, clean.uncentred(edited).flatten(0, 1))
         return (margins - baseline.margins(rest.unflatten(0, margins.shape), targets)).mean(1)
 
     return {

@@ -5,14 +5,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import torch
 
 from univbd_onnx.core.errors import ScanError
 from univbd_onnx.export.errors import BY_HAND
 from univbd_onnx.export.trial import Trial
-from univbd_onnx.model.reference import TOLERANCES, precision_of
+from univbd_onnx.model.reference import TOLERANCES, precision_of, unoptimised
 
-_FATAL = 4
 _LEAST_PROBABILITY = 1e-30
 _QUANTISED_SHARE = 0.75  # of the runs must agree, since one rounding can tip a near tie
 
@@ -33,9 +31,7 @@ def largest_error(export: Path, trial: Trial) -> float:
 
 
 def _answers(export: Path, inputs: np.ndarray) -> list[np.ndarray]:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _FATAL
+    options = unoptimised()
     session = onnxruntime.InferenceSession(export, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     answers = [session.run(None, {session.get_inputs()[0].name: run}) for run in inputs]
     return [np.stack(each) for each in zip(*answers, strict=True)]

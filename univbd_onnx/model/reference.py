@@ -45,16 +45,21 @@ def _interpolates_integers(proto: ModelProto, nodes: list[NodeProto]) -> bool:
     return False
 
 
+def unoptimised() -> onnxruntime.SessionOptions:
+    """The options of a quiet session that runs a graph as it is written, on torch's number of threads."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _FATAL
+    return options
+
+
 class Reference:
     """The model's own graph on onnxruntime's CPU provider, with no optimisation."""
 
     def __init__(self, proto: ModelProto, weights: dict[str, np.ndarray]) -> None:
         self.proto, self.weights = proto, weights
         self.precision = precision_of(proto)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = _FATAL
+        options = unoptimised()
         onnxruntime.set_default_logger_severity(_FATAL - 1)  # its warnings quote the model, unescaped
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -13,6 +13,7 @@ from univbd_onnx.model.graph import producers
 from univbd_onnx.model.head import LEARNED
 from univbd_onnx.model.layers import Layer, find_layers
 from univbd_onnx.model.program import INPUT, Program, Step
+from univbd_onnx.model.reference import unoptimised
 
 _DEPTHS = (0.4, 0.55, 0.7, 0.85, 1.0)  # earlier layers cost more, and hardly tell a trigger from a picture
 _MOST_CHANNELS = 8192  # a correction is fitted with the channels' whole covariance
@@ -76,8 +77,7 @@ def _types(proto: ModelProto, names: list[str]) -> dict[str, np.dtype]:
     graph.ClearField("output")
     for name in names:
         graph.output.add(name=name)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = unoptimised()
     session = onnxruntime.InferenceSession(asking.SerializeToString(), options, providers=["CPUExecutionProvider"])
     known = {f"tensor({name})": np.dtype(code) for name, code in _TYPES.items()}
     return {value.name: known[value.type] for value in session.get_outputs() if value.type in known}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from univbd_onnx.detect.baseline import Baseline
-from univbd_onnx.model.inference import batch_size, in_batches
+from univbd_onnx.model.inference import batch_size
 from univbd_onnx.model.layers import Layer, read
 from univbd_onnx.search.ascent import Meter
 from univbd_onnx.unlearn.corrections import Correction, Learner, run_corrected
@@ -67,17 +67,12 @@ def survey(baseline: Baseline, layers: Sequence[Layer], examples: Examples) -> l
     parts = []
     for _ in range(_SURVEYED // _PAIRS):
         pairs = examples.draw(_PAIRS)
-        parts.append([sample(*each.chunk(2)) for each in _read(baseline, pairs, layers)[1:]])
+        _, *maps = baseline.read(torch.cat([pairs.clean, pairs.changed]), layers)
+        parts.append([sample(*each.chunk(2)) for each in maps])
     return [
         (torch.cat([clean for clean, *_ in layer]), torch.cat([each for _, *shifts in layer for each in shifts]))
         for layer in zip(*parts, strict=True)
     ]
-
-
-def _read(baseline: Baseline, pairs: Pairs, layers: Sequence[Layer]) -> list[Tensor]:
-    pixels = torch.cat([pairs.clean, pairs.changed])
-    parts = in_batches(baseline.model, lambda part: read(baseline.model, part, layers), pixels)
-    return [torch.cat(each) for each in zip(*parts, strict=True)]
 
 
 def _loss(baseline: Baseline, corrections: list[Correction], pairs: Pairs) -> Tensor:

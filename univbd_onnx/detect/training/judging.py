@@ -8,6 +8,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from univbd_onnx.core.signals import TRAINING_FILES
 from univbd_onnx.detect.baseline import Baseline
 from univbd_onnx.detect.calibration import calibration
 from univbd_onnx.detect.training import scoring
@@ -53,7 +54,7 @@ def tested(examined: Iterable[Examined], search_scores: np.ndarray) -> tuple[np.
     scores, nulls = scoring.with_search(files, search_scores), calibration().nulls
     alone = -np.expm1(special.xlog1py(1 / len(files), -nulls["files_alone"].p_values(files)))  # for one class
     z_scores = np.where(files > scoring.NO_GROUP, (-special.ndtri(alone)).clip(-2, 8), np.nan)
-    return scores, nulls["training_files"].p_values(scores), z_scores
+    return scores, nulls[TRAINING_FILES].p_values(scores), z_scores
 
 
 def suspicion(examined: Iterable[Examined], labels: Tensor, further: Points | None = None) -> Tensor:

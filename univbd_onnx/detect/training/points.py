@@ -26,9 +26,6 @@ class Points:
     early: Tensor  # one map from before the model has decided
     colours: Tensor  # a thumbnail
 
-    def __len__(self) -> int:
-        return len(self.predicted)
-
     def __getitem__(self, chosen: Tensor) -> "Points":
         return Points(self.predicted[chosen], *(view[chosen] for view in self.views))
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from univbd_onnx.detect.baseline import Baseline, LayerStatistics
+from univbd_onnx.detect.baseline import Baseline, LayerStatistics, ridged_inverse
 from univbd_onnx.detect.training.groups import Group, GroupSearch, whitener
 from univbd_onnx.model.inference import predict
 from univbd_onnx.model.layers import logits_from
@@ -78,7 +78,7 @@ def _effects(group: Group, baseline: Baseline, pixels: Tensor) -> dict[str, Tens
     for name, clean, maps in zip(("middle", "last"), baseline.statistics[-3:-1], (middle, last), strict=True):
         excess = _excess(clean, clean.centred(maps))
         for reading, edited in (("clipped", clean.centred(maps) - excess), ("grafted", clean.maps[hosts] + excess)):
-            rest = logits_from(baseline.model, clean.layer, (edited + clean.mean) / clean.scale)
+            rest = logits_from(baseline.model, clean.layer, clean.uncentred(edited))
             found[f"{reading}_{name}"] = margin(rest)
     return found
 
@@ -86,9 +86,7 @@ def _effects(group: Group, baseline: Baseline, pixels: Tensor) -> dict[str, Tens
 def _excess(clean: LayerStatistics, maps: Tensor) -> Tensor:
     """The part of centred maps (N, positions, C) along their one most novel direction, beyond its usual peak."""
     shift, readers = maps.mean((0, 1)), clean.pooled @ clean.precision
-    gram = readers @ clean.pooled.T
-    ridge = (0.01 * gram.trace() + 1e-12) * torch.eye(len(gram), device=gram.device)
-    direction = shift - torch.linalg.solve(gram + ridge, readers @ shift) @ clean.pooled + 1e-9
+    direction = shift - ridged_inverse(readers @ clean.pooled.T, 0.01) @ (readers @ shift) @ clean.pooled + 1e-9
     for _ in range(2):
         strength = F.normalize((maps.flatten(0, 1) @ (direction @ clean.precision)).relu(), dim=0) ** 2
         direction = F.normalize(strength @ maps.flatten(0, 1), dim=0)
